@@ -4,8 +4,10 @@ import contextlib
 import json
 import logging
 import os
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import tqdm
@@ -24,8 +26,8 @@ class Logs:
     """Logs from `step` on. Rows of later steps go, since those steps will be taken again."""
 
     def __init__(self, folder: Folder, step: int, steps: int) -> None:
-        # Imported late: tensorboardX loads PyTorch where that is installed.
-        from tensorboardX.event_file_writer import EventsWriter
+        with _hiding("torch"):  # which tensorboardX takes seconds to load, for one annotation
+            from tensorboardX.event_file_writer import EventsWriter
 
         self._folder, self._first, self._steps = folder, step, steps
         self._metrics, events = folder.metrics, folder.events
@@ -98,3 +100,17 @@ class Logs:
         values = [{"tag": tag, "simple_value": x} for tag, x in row.items() if tag != "step"]
         event = Event(wall_time=time.time(), step=row["step"], summary={"value": values})
         self._events.write_event(event)
+
+
+@contextlib.contextmanager
+def _hiding(module: str) -> Iterator[None]:
+    """Makes importing `module` fail, unless it is already loaded."""
+    modules: dict[str, Any] = sys.modules
+    if module in modules:
+        yield
+        return
+    modules[module] = None
+    try:
+        yield
+    finally:
+        del modules[module]
