@@ -1,6 +1,5 @@
 """The schemes that the conformance tests run over, and their comparison with the oracle."""
 
-import functools
 import inspect
 
 import jax
@@ -11,16 +10,6 @@ import relpos_jax as rp
 from relpos_jax.core import dispatch
 from relpos_jax.schemes import SCHEMES, from_config
 from tests import oracle
-
-# Unoptimised machine code compiles about eight times sooner, and these programs run just once.
-QUICK = {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
-if jax.__version_info__ < (0, 11):
-    QUICK["xla_cpu_use_fusion_emitters"] = False
-quick_jit = functools.partial(jax.jit, compiler_options=QUICK)
-QUICK_PROCESS = {"XLA_FLAGS": " ".join(f"--{k}={str(v).lower()}" for k, v in QUICK.items())}
 
 # Small enough that a few dozen tokens reach beyond every clip and bucket.
 SMALL = {
@@ -108,13 +97,13 @@ def dropout_factors(shape, **dropout):
     batch, heads, queries, keys = shape
     q, k = (np.zeros((batch, n, heads, 1), np.float32) for n in (queries, keys))
     v = np.tile(np.eye(keys, dtype=np.float32)[None, :, None], (batch, 1, heads, 1))
-    out = quick_jit(lambda v: rp.attention(q, k, v, implementation="dense", **dropout))(v)
+    out = jax.jit(lambda v: rp.attention(q, k, v, implementation="dense", **dropout))(v)
     kept = np.asarray(out).swapaxes(1, 2) > 0
     assert 0 < kept.mean() < 1
     return kept / (1 - dropout["dropout_rate"])
 
 
-def check(scheme, arrays, implementation, tolerance=2e-5, jit=quick_jit, **options):
+def check(scheme, arrays, implementation, tolerance=2e-5, jit=jax.jit, **options):
     """Asserts that the output of `rp.attention` and all its gradients are the oracle's."""
     traced = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
     fixed = {name: x for name, x in options.items() if name not in traced}

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["tests.compiling"]
+
 ROOT = Path(__file__).parent.parent
 IN_CI = os.environ.get("CI") == "true"
 
@@ -34,6 +36,10 @@ def data_dir():
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs the public data sets: set RELPOS_DATA_DIR to their folder")
     return Path(folder)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
 
 
 def fail_if_skipped_in_ci(report):

@@ -22,6 +22,7 @@ def test_every_dependency_is_pinned_within_its_range():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_wheel_adds_one_package_and_trains_outside_the_checkout(tmp_path):
     site = tmp_path / "site"
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, ROOT]

@@ -1,11 +1,11 @@
 """The two theorems of Kazemnejad et al. 2023, on attention layers with hand-set weights."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 import relpos_jax as rp
-from tests.conformance import quick_jit
 
 LENGTH, FEATURES = 24, 8
 ONE, FIRST, POSITION = range(3)  # The reserved channels. The others hold the tokens' content.
@@ -24,7 +24,7 @@ def attend(x, causal=True, **kernels):
         options = {"causal": causal, "sow_weights": True, "mutable": "intermediates"}
         return layer.apply({"params": params}, x, **options)
 
-    out, sown = quick_jit(apply)(params, np.float32(x))
+    out, sown = jax.jit(apply)(params, np.float32(x))
     return np.asarray(out), np.asarray(sown["intermediates"]["attention_weights"][0][:, 0])
 
 

@@ -1,11 +1,8 @@
 import json
-import os
 import subprocess
 import sys
 
 import pytest
-
-from tests.conformance import QUICK_PROCESS
 
 TINY = {
     "model.features": 8,
@@ -19,8 +16,7 @@ TINY = {
 
 def benchmark(folder, *flags):
     command = [sys.executable, "-m", "experiments.benchmark", f"--output={folder}", *flags]
-    environment = os.environ | QUICK_PROCESS
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 @pytest.mark.slow

@@ -10,14 +10,14 @@ import relpos_jax as rp
 from relpos_jax import models
 from relpos_jax.benchmark import attention, race, training
 from tests import oracle
-from tests.conformance import assert_close, operands, quick_jit
+from tests.conformance import assert_close, operands
 
 
 def test_the_papers_form_is_shaw_attention():
     scheme = rp.Shaw(attention.CLIP)
     arrays = operands(scheme, 2, 20, 20, 2, 4)
     expected = oracle.attention(scheme=scheme, **arrays)
-    assert_close(quick_jit(attention.papers_form)(**arrays), expected)
+    assert_close(jax.jit(attention.papers_form)(**arrays), expected)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import relpos_jax as rp
 from relpos_jax.core import blockwise
 from relpos_jax.core.labels import AnyLabels, Band
 from tests import oracle
-from tests.conformance import VARIANTS, assert_close, check, operands, override, quick_jit
+from tests.conformance import VARIANTS, assert_close, check, operands, override
 
 slow = pytest.mark.slow
 AT = np.array([[0, 1, 3, 4, 9]])
@@ -33,7 +33,7 @@ def test_a_band_is_its_labels_at_every_corner(platform, queries, keys, count):
     rng = np.random.default_rng(0)
     by_key, by_label = (rng.standard_normal((2, 3, queries, n), np.float32) for n in (keys, count))
 
-    @quick_jit
+    @jax.jit
     def both_ways(corner, labels, by_key, by_label):
         kinds = Band(corner, count), AnyLabels(labels[None], count)
         return [(kind.add(by_key, by_label), kind.pool(by_key)) for kind in kinds]
@@ -118,7 +118,7 @@ def test_float64_tables_serve_float32_inputs(small_tiles):
 def test_tables_may_be_numpy_arrays():
     scheme = rp.Shaw(2)
     params, qkv = (x := operands(scheme, 1, 5, 5, 2, 4)).pop("params"), x
-    attend = quick_jit(lambda x: rp.attention(**x, scheme=scheme, params=params, kv_positions=AT))
+    attend = jax.jit(lambda x: rp.attention(**x, scheme=scheme, params=params, kv_positions=AT))
     assert_close(
         attend(qkv), oracle.attention(**qkv, scheme=scheme, params=params, kv_positions=AT)
     )

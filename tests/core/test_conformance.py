@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
+from tests.compiling import default_jit
 from tests.conformance import REGISTERED, VARIANTS, check, operands
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -121,10 +122,11 @@ def test_output_and_gradients_are_the_literal_formula(scheme, situation, impleme
 
 @pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
+@pytest.mark.optimised
 def test_fully_optimised_code_is_right_too(implementation):
     scheme = SCHEMES["every-offset-term"]
     arrays, options = prepare(scheme, causal_packed)
-    check(scheme, arrays, implementation, jit=jax.jit, **options)
+    check(scheme, arrays, implementation, jit=default_jit, **options)
 
 
 @pytest.mark.parametrize(

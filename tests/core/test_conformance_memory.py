@@ -7,7 +7,6 @@ import jax
 import pytest
 
 import relpos_jax as rp
-from tests.conformance import QUICK
 
 HEADS, HEAD_DIM = 2, 32
 
@@ -19,7 +18,7 @@ def compiled(scheme, length, implementation):
     def loss(qkv, params):
         return (rp.attention(*qkv, scheme, params, implementation=implementation) ** 2).sum()
 
-    return jax.jit(jax.grad(loss, (0, 1))).lower([x] * 3, params).compile(QUICK)
+    return jax.jit(jax.grad(loss, (0, 1))).lower([x] * 3, params).compile()
 
 
 @pytest.mark.parametrize("scheme", [rp.Shaw(16), rp.TransformerXL()], ids=lambda s: s.name)

@@ -9,7 +9,7 @@ import pytest
 
 import relpos_jax as rp
 from tests import oracle
-from tests.conformance import REGISTERED, VARIANTS, assert_close, check, operands, quick_jit
+from tests.conformance import REGISTERED, VARIANTS, assert_close, check, operands
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
@@ -41,7 +41,7 @@ def test_steps_of_any_size_through_a_cache_equal_one_causal_call(scheme, impleme
     arrays = operands(scheme, 2, LENGTH, LENGTH, HEADS, HEAD_DIM, kv_heads=1)
     edges = labels(2, LENGTH, CAPACITY)
 
-    @quick_jit
+    @jax.jit
     def step(cache, params, edges, **qkv):
         options = dict(causal=True, edges=edges, cache=cache, implementation=implementation)
         return rp.attention(scheme=scheme, params=params, **qkv, **options)
@@ -82,7 +82,7 @@ def test_a_shift_changes_nothing_even_in_bfloat16(scheme, implementation):
     arrays = operands(scheme, 1, LENGTH, LENGTH, HEADS, HEAD_DIM)
     params, edges = arrays.pop("params"), labels(1, LENGTH, LENGTH)
     narrow = {name: x.astype(jnp.bfloat16) for name, x in arrays.items()}
-    attend = quick_jit(
+    attend = jax.jit(
         functools.partial(rp.attention, scheme=scheme, edges=edges, implementation=implementation)
     )
     for qkv, tolerance in ((arrays, 2e-5), (narrow, 2e-2)):
@@ -111,7 +111,7 @@ def test_returned_weights_are_those_before_dropout():
     scheme = VARIANTS["every-offset-term"]
     arrays = operands(scheme, 2, 5, 9, HEADS, HEAD_DIM)
     attend = functools.partial(rp.attention, scheme=scheme, causal=True, return_weights=True)
-    _, weights = quick_jit(functools.partial(attend, dropout_rate=0.5))(
+    _, weights = jax.jit(functools.partial(attend, dropout_rate=0.5))(
         dropout_key=jax.random.key(0), **arrays
     )
     _, expected = oracle.attention(scheme=scheme, causal=True, return_weights=True, **arrays)

@@ -7,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import relpos_jax as rp
 from relpos_jax.core import halves
-from tests.conformance import VARIANTS, assert_close, check, operands, override, quick_jit
+from tests.conformance import VARIANTS, assert_close, check, operands, override
 
 slow = pytest.mark.slow
 
@@ -56,7 +56,7 @@ def test_the_halves_have_second_derivatives(calls, dtype):
         def loss(x):
             return (rp.attention(**x, scheme=scheme, implementation=implementation) ** 2).sum()
 
-        return quick_jit(lambda x: jax.jvp(jax.grad(loss), (x,), (x,)))(arrays)
+        return jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (x,)))(arrays)
 
     assert_close(curvature("auto"), curvature("dense"), 2e-5 if dtype == "float32" else 3e-2)
 

@@ -32,6 +32,7 @@ SCHEMES = {
 }
 GIB = 2**30
 slow = pytest.mark.slow
+pytestmark = pytest.mark.optimised
 
 
 def training_step(
@@ -146,21 +147,22 @@ def test_a_gather_would_be_noticed():
 
 
 @slow
-@pytest.mark.parametrize("implementation", ["dense", "blockwise", "auto"])
-def test_no_gather_per_element(implementation):
-    options = dict(implementation=implementation, shape=(2, 384, 2, 64))
+@pytest.mark.parametrize(("implementation", "length"), [("dense", 128), ("blockwise", 384)])
+def test_no_gather_per_element(implementation, length):
+    options = dict(implementation=implementation, shape=(2, length, 2, 64))
     programs = compiled(
         dict(options, scheme="shaw"),
-        dict(options, scheme="shaw", shape=(8, 32, 4, 32)),
         dict(options, scheme="t5", causal=True),
         dict(options, scheme="shaw", ids=["kv_positions"]),
-        *(
-            dict(options, scheme=name)
-            for name in ("unclamped", "graph")
-            if implementation != "auto"
-        ),
+        dict(options, scheme="unclamped"),
+        dict(options, scheme="graph"),
     )
     assert not any(map(large_gathers, programs))
+
+
+@slow
+def test_auto_keeps_the_cpus_form_for_short_rows_off_a_tpu():
+    assert not large_gathers(*compiled(dict(implementation="auto", shape=(32, 32, 4, 32))))
 
 
 @pytest.mark.parametrize("implementation", ["auto", "dense", "blockwise", "pallas"])

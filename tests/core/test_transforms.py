@@ -17,7 +17,6 @@ SCHEMES = {
     "tables": rp.Shaw(2, per_head=True) + rp.T5Bias(8, 6) + rp.RoPE() + rp.ALiBi(),
     "hooks": rp.Graph(3) + rp.TransformerXL(features=4),
 }
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 # The scheme, the implementation and the length.
 DENSE, BLOCKWISE = ("tables", "dense", 6), ("tables", "blockwise", 6)
 DENSE_HOOKS, SEVERAL_TILES = ("hooks", "dense", 6), ("hooks", "blockwise", 300)
@@ -29,13 +28,6 @@ def slow(*values):
 
 def name(value):
     return "-".join(map(str, value)) if isinstance(value, tuple) else value
-
-
-@pytest.fixture
-def quick_compiles():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def draw(tree, rng):

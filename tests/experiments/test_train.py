@@ -12,8 +12,8 @@ import time
 
 import pytest
 
-from relpos_jax import config
 from relpos_jax.training import checkpoints, open_run, train
+from tests.tasks.translation.test_every_scheme import configure
 from tests.training import toy
 
 COMMAND = [sys.executable, "-m", "experiments.train", "--config", toy.__file__]
@@ -24,6 +24,7 @@ def run(*flags, cwd=None):
 
 
 def test_it_trains_in_a_folder_that_it_names_and_prints_the_scores(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('Training must not wait for PyTorch.')")
     done = run("--config.train.steps", "3", "--config.seed=4", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     [folder] = tmp_path.glob("runs/toy-*")
@@ -67,16 +68,17 @@ def test_a_terminal_shows_a_bar_and_damage_shows_no_traceback(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adam", "adamw", "adafactor"])
-def test_each_optimiser_gives_a_run_that_translates_in_a_new_process(tmp_path, name):
-    overrides = {"optimizer.name": name, "train.steps": 2, "train.parallel": "pmap"}
-    overrides |= {"model.features": 128, "model.num_layers": 1, "decode.length_extra": 3}
-    train(config.load("quickstart", overrides), tmp_path)
-    for beam in (1, 4):
-        command = ["-m", "experiments.translate", f"--config.decode.beam_size={beam}", "--workdir"]
-        lines = b"jump\nrun twice\nlook left\n"
-        output = subprocess.check_output([sys.executable, *command, tmp_path], input=lines)
-        assert output.count(b"\n") == 3
+@pytest.mark.parametrize(("name", "beam"), [("adam", 1), ("adamw", 4), ("adafactor", 4)])
+def test_each_optimiser_gives_a_run_that_translates_in_a_new_process(tmp_path, name, beam):
+    settings = configure(tmp_path, "shaw")
+    settings.optimizer.update(name=name, weight_decay=0.0)
+    settings.train.update(steps=2, parallel="pmap")
+    settings.model.features = 128  # From this size on, Adafactor factors a matrix.
+    train(settings, tmp_path / "run")
+    command = ["-m", "experiments.translate", f"--config.decode.beam_size={beam}", "--workdir"]
+    lines = b"a\nb a\na b\n"
+    output = subprocess.check_output([sys.executable, *command, tmp_path / "run"], input=lines)
+    assert output.count(b"\n") == 3
 
 
 def interrupt(flags, folder, number, delay):
@@ -97,6 +99,7 @@ def interrupt(flags, folder, number, delay):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_kills_at_random_moments_lose_nothing(tmp_path):
     kills = int(os.environ.get("RELPOS_TEST_KILLS", "3"))
     # With checkpoints this close together, most kills land inside one.

@@ -109,10 +109,3 @@ def close():
         np.testing.assert_allclose(got, wanted, atol=atol, equal_nan=False)
 
     return lambda got, wanted: jax.tree.map(check, got, wanted)
-
-
-@pytest.fixture(autouse=True)
-def quick_compiles():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)

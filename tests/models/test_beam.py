@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from relpos_jax.models import EncoderDecoder, Tokens, beam_search
-from tests.conformance import assert_close, quick_jit, small
+from tests.conformance import assert_close, small
 from tests.models import literal
 
 PAD, BOS, EOS, VOCAB, LONGEST = 0, 1, 2, 5, 4
@@ -40,7 +40,7 @@ def score(seed, row, ids, alpha):
 @functools.cache
 def searcher(beam_size, alpha, banned=(PAD, BOS)):
     options = dict(bos=BOS, eos=EOS, max_length=LONGEST, beam_size=beam_size, alpha=alpha)
-    return quick_jit(functools.partial(beam_search, model_of(0)[0], banned=banned, **options))
+    return jax.jit(functools.partial(beam_search, model_of(0)[0], banned=banned, **options))
 
 
 def assert_finds(search, wanted, alpha, limits=(LONGEST,) * 5):

@@ -16,7 +16,6 @@ from relpos_jax.models import (
     beam_search,
     generate,
 )
-from tests.conformance import quick_jit
 from tests.models.literal import VOCAB, tiny
 
 IDS = np.ones((2, 3), int)
@@ -90,7 +89,7 @@ def test_state_and_memory():
 
 def test_a_step_beyond_the_cache_under_jit_gives_nan():
     model, variables = tiny(Decoder, rp.ALiBi(), num_layers=1)
-    step, state = quick_jit(functools.partial(model.apply, method="step")), model.start(1, 8)
+    step, state = jax.jit(functools.partial(model.apply, method="step")), model.start(1, 8)
     for count in range(1, 10):
         logits, state = step(variables, Tokens(IDS[:1, :1]), state)
         assert (np.isnan(logits) == (count > 8)).all()
@@ -142,7 +141,7 @@ def test_a_segment_in_pieces_is_refused_or_gives_nan():
     )
     with pytest.raises(rp.InputError, match="Row 1 of segment_ids"):
         jax.eval_shape(lambda variables: model.apply(variables, Tokens(ids, segments)), variables)
-    logits = quick_jit(model.apply)(variables, Tokens(ids, segments))
+    logits = jax.jit(model.apply)(variables, Tokens(ids, segments))
     assert np.isnan(logits).any((1, 2)).tolist() == [False, True, True, False]
 
 
@@ -156,7 +155,7 @@ def test_a_model_that_trains_with_the_kernel_can_decode():
 def test_a_packed_source_under_jit_scores_nan():
     model, variables = tiny(EncoderDecoder, rp.Shaw(2), num_layers=1)
     search = functools.partial(beam_search, model, bos=1, eos=2, max_length=3, beam_size=1)
-    _, scores = quick_jit(search)(variables, Tokens(IDS, np.array([[1, 1, 0], [1, 2, 2]])))
+    _, scores = jax.jit(search)(variables, Tokens(IDS, np.array([[1, 1, 0], [1, 2, 2]])))
     assert np.isnan(scores).tolist() == [False, True]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from relpos_jax.models.linear import Linear
-from tests.conformance import assert_close, quick_jit, random_like
+from tests.conformance import assert_close, random_like
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ def test_it_is_flaxs_layer(features, axes, use_bias):
         features, axes, use_bias=use_bias, kernel_init=nn.initializers.glorot_uniform()
     )
     x, key = random_like(np.empty((2, 3, 4, 5))), jax.random.key(0)
-    variables = quick_jit(ours.init)(key, x)
-    assert_close(variables, quick_jit(flaxs.init)(key, x))
+    variables = jax.jit(ours.init)(key, x)
+    assert_close(variables, jax.jit(flaxs.init)(key, x))
     variables = random_like(variables)
-    assert_close(quick_jit(ours.apply)(variables, x), quick_jit(flaxs.apply)(variables, x))
+    assert_close(jax.jit(ours.apply)(variables, x), jax.jit(flaxs.apply)(variables, x))

@@ -6,7 +6,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.models import cross_entropy
-from tests.conformance import assert_close, quick_jit
+from tests.conformance import assert_close
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_loss_and_gradient_are_those_of_optax(smoothing, dtype):
             values, pull_back = jax.vjp(loss, logits)
             return values, pull_back(weights)
 
-        return quick_jit(run)(logits)
+        return jax.jit(run)(logits)
 
     ours, theirs = map(with_gradient, (lambda x: cross_entropy(x, labels, smoothing), of_optax))
     assert_close(ours[0], theirs[0])
@@ -39,6 +39,6 @@ def test_a_label_out_of_range_raises_or_under_jit_is_nan(label):
     logits, labels = np.zeros((2, 4), np.float32), np.array([3, label])
     with pytest.raises(rp.InputError, match=f"labels holds {label}, outside 0 to 3"):
         cross_entropy(logits, labels)
-    assert np.isnan(quick_jit(cross_entropy)(logits, labels)).tolist() == [False, True]
-    gradient = quick_jit(jax.grad(lambda x, labels: cross_entropy(x, labels).sum()))(logits, labels)
+    assert np.isnan(jax.jit(cross_entropy)(logits, labels)).tolist() == [False, True]
+    gradient = jax.jit(jax.grad(lambda x, labels: cross_entropy(x, labels).sum()))(logits, labels)
     assert np.isnan(gradient).all(1).tolist() == [False, True]

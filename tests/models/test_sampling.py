@@ -5,7 +5,7 @@ import numpy as np
 import scipy.stats
 
 from relpos_jax.models import Decoder, Tokens, generate
-from tests.conformance import quick_jit, small
+from tests.conformance import small
 from tests.models import literal
 
 PROMPTS = [[5, 6, 7, 8], [9, 3], [4, 1]]
@@ -25,7 +25,7 @@ def model_of(seed):
 
 @functools.cache
 def generator(**options):
-    return quick_jit(functools.partial(generate, model_of(0)[0], **options))
+    return jax.jit(functools.partial(generate, model_of(0)[0], **options))
 
 
 def greedy(model, variables, prompt, count):

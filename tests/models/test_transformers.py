@@ -9,7 +9,7 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.models import Decoder, Encoder, EncoderDecoder, Memory, Tokens
-from tests.conformance import REGISTERED, assert_close, assert_gradients, quick_jit, small
+from tests.conformance import REGISTERED, assert_close, assert_gradients, small
 from tests.models import literal
 from tests.models.literal import VOCAB, tiny
 
@@ -50,7 +50,7 @@ def columns(tokens, start, end):
 
 
 def in_steps(model, variables, tokens, state, sizes):
-    step, out = quick_jit(functools.partial(model.apply, method="step")), []
+    step, out = jax.jit(functools.partial(model.apply, method="step")), []
     for end, size in zip(np.cumsum(sizes), sizes, strict=True):
         logits, state = step(variables, columns(tokens, end - size, end), state)
         out.append(logits)
@@ -79,7 +79,7 @@ def test_padded_packed_and_cached_translation_equals_each_example_alone(scheme, 
     model, variables = tiny(EncoderDecoder, scheme, **options)
     expected, real = separately(model, variables), TARGET_IDS != 0
 
-    @quick_jit
+    @jax.jit
     def run(variables):
         return model.apply(variables, SOURCE, TARGET), model.apply(
             variables, SOURCE, 12, method="start"
@@ -107,7 +107,7 @@ def test_packed_gradients_equal_those_of_the_examples_alone(options):
         log_probs = literal.log_softmax(separately(model, variables))
         return -np.take_along_axis(log_probs, labels[real][:, None], 1).sum()
 
-    value, gradients = quick_jit(jax.value_and_grad(loss))(variables)
+    value, gradients = jax.jit(jax.value_and_grad(loss))(variables)
     assert_close(value, literal_loss(variables))
     assert_gradients(gradients, literal_loss, variables)
 
@@ -117,7 +117,7 @@ def test_a_decoder_takes_given_positions_and_carries_on_from_them():
     tokens, positions = ids(1, 6), np.array([[3, 20, 22, 23, 24, 25]])
     expected = literal.logits(model, variables, tokens[0], positions=positions[0])[None]
 
-    @quick_jit
+    @jax.jit
     def run(variables):
         prompt = Tokens(tokens[:, :3], positions=positions[:, :3])
         first, state = model.apply(variables, prompt, model.start(1, 8), method="step")
@@ -140,7 +140,7 @@ def test_a_decoder_takes_given_positions_and_carries_on_from_them():
 def test_a_memory_is_attention_to_the_latest_tokens_of_earlier_segments(name, length, options):
     model, variables = tiny(Decoder, small(name), **options)
     tokens, slots = ids(1, 12), np.arange(12)
-    step = quick_jit(functools.partial(model.apply, method="with_memory"))
+    step = jax.jit(functools.partial(model.apply, method="with_memory"))
     memory, out = Memory.empty(model.arch, 1, length), []
     for segment in np.split(tokens, 4, axis=1):
         logits, memory = step(variables, Tokens(segment), memory)
@@ -160,7 +160,7 @@ def test_no_gradient_flows_into_the_memory():
             .sum()
         )
 
-    value, gradients = jax.device_get(quick_jit(jax.value_and_grad(remembered))(variables))
+    value, gradients = jax.device_get(jax.jit(jax.value_and_grad(remembered))(variables))
     assert value != 0 and not any(x.any() for x in jax.tree.leaves(gradients))
 
 
@@ -168,7 +168,7 @@ def test_no_gradient_flows_into_the_memory():
 def test_an_encoder_without_positions_commutes_with_permutations(scheme):
     model, variables = tiny(Encoder, scheme, num_layers=1)
     tokens, order = np.arange(5), np.array([3, 0, 4, 2, 1])
-    out = np.asarray(quick_jit(model.apply)(variables, Tokens(np.stack([tokens, tokens[order]]))))
+    out = np.asarray(jax.jit(model.apply)(variables, Tokens(np.stack([tokens, tokens[order]]))))
     assert_close(out[0], literal.encode(model, variables, tokens))
     assert_close(out[1], out[0][order])
 
@@ -195,7 +195,7 @@ def test_each_stack_or_layer_owns_its_tables_and_cross_attention_has_none(scheme
 def test_bfloat16_stays_close_at_large_positions():
     model, variables = tiny(Decoder, small("shaw+rope+alibi"), num_layers=1, dtype="bfloat16")
     tokens = Tokens(ids(1, 9), positions=2**20 + np.arange(9)[None])
-    out = quick_jit(model.apply)(variables, tokens)
+    out = jax.jit(model.apply)(variables, tokens)
     assert out.dtype == np.float32
     assert_close(out, literal.logits(model, variables, tokens.ids[0])[None], 4e-2)
 
@@ -213,7 +213,7 @@ def test_training_noise_depends_on_the_key_of_a_row_alone(name, options):
     model, variables = tiny(Decoder, small(name), num_layers=1, **options)
     tokens = Tokens(ids(1, 6).repeat(3, 0))
     keys = np.uint32([[0, 1], [0, 2], [0, 1]])
-    first, second, third = np.asarray(quick_jit(model.apply)(variables, tokens, keys))
+    first, second, third = np.asarray(jax.jit(model.apply)(variables, tokens, keys))
     assert_close(third, first, 1e-6)
     assert np.abs(first - second).max() > 1e-2
 
@@ -226,7 +226,7 @@ def test_remat_changes_no_gradient_even_under_dropout():
         def loss(variables):
             return (model.apply(variables, SOURCE, TARGET, jax.random.key(0)) ** 2).mean()
 
-        return quick_jit(jax.grad(loss))(variables)
+        return jax.jit(jax.grad(loss))(variables)
 
     assert_close(
         gradients(EncoderDecoder(dataclasses.replace(model.arch, remat=True))), gradients(model)

@@ -1,15 +1,15 @@
 """The definitions, one sentence and one pass at a time, with all the logits."""
 
+import jax
 import numpy as np
 from scipy.special import log_softmax
 
 from relpos_jax.models import Tokens
-from tests.conformance import quick_jit
 
 WIDTH = 64
 
-_logits = quick_jit(lambda model, *inputs: model.logits(*inputs))
-_weights = quick_jit(lambda model, *inputs: model.attention_weights(*inputs))
+_logits = jax.jit(lambda model, *inputs: model.logits(*inputs))
+_weights = jax.jit(lambda model, *inputs: model.attention_weights(*inputs))
 
 
 def placed(ids, shift, all_tokens=False):

@@ -10,7 +10,6 @@ from relpos_jax import models, pretrained
 from relpos_jax.models import Tokens
 from relpos_jax.pretrained import weights
 from relpos_jax.pretrained.families import FAMILIES
-from tests.conformance import quick_jit
 from tests.pretrained import hub, tiny
 
 pytestmark = pytest.mark.slow
@@ -47,7 +46,7 @@ def compare(torch, model, peer, ids, types, tolerance):
     with torch.no_grad():
         theirs = peer(**{k: torch.tensor(x) for k, x in inputs.items()}, output_attentions=True)
 
-    ours = quick_jit(lambda model, *xs: (model.logits(*xs), model.attention_weights(*xs)))
+    ours = jax.jit(lambda model, *xs: (model.logits(*xs), model.attention_weights(*xs)))
     logits, attention = ours(model, Tokens(ids, seen, type_ids=types), target)
     error = np.abs(np.asarray(logits) - theirs.logits.numpy())[scored].max()
     print(f"largest difference in logits: {error:.1e}")
@@ -94,7 +93,7 @@ def test_gradients(torch, transformers, folders, family):
     def loss(model):
         return (model.logits(*[Tokens(ids)] * len(names)) * direction).mean()
 
-    found = quick_jit(jax.grad(loss))(model).params
+    found = jax.jit(jax.grad(loss))(model).params
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
 
 
@@ -106,7 +105,7 @@ def test_greedy_decoding(torch, transformers, folders, family):
     if family == "bart":
         options = dict(bos=2, eos=2, max_length=6, beam_size=1)
         search = lambda *args: models.beam_search(*args, **options)[0]  # noqa: E731
-    found = quick_jit(lambda x: search(x.module, {"params": x.params}, Tokens(ids)))(model)
+    found = jax.jit(lambda x: search(x.module, {"params": x.params}, Tokens(ids)))(model)
     expected = peer.generate(torch.tensor(ids), max_new_tokens=5, decoder_start_token_id=2)
     # Beam search gives its last step to eos.
     np.testing.assert_array_equal(found[:, :5], expected[:, -5:])
@@ -149,6 +148,7 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.optimised
 def test_published_models(torch, transformers, name):
     with hub.needed():
         model = pretrained.load(name)

@@ -9,10 +9,10 @@ import relpos_jax as rp
 from relpos_jax import pretrained
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
-from tests.conformance import quick_jit, random_like
+from tests.conformance import random_like
 
 IDS = np.random.default_rng(0).integers(5, 200, (2, 9))
-logits = quick_jit(pretrained.Model.logits)
+logits = jax.jit(pretrained.Model.logits)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_outputs_are_unchanged_until_the_new_tables_are(load, caplog, family, sc
 @pytest.mark.slow
 def test_zeros_are_not_a_dead_end(load):
     model = pretrained.retrofit(load("gpt2"), rp.Shaw(3) + rp.T5Bias() + rp.TransformerXL())
-    gradient = quick_jit(jax.grad(lambda model: model.logits(Tokens(IDS)).var()))(model)
+    gradient = jax.jit(jax.grad(lambda model: model.logits(Tokens(IDS)).var()))(model)
     sizes = {
         "/".join(path[-2:]): np.abs(x).max()
         for path, x in traverse_util.flatten_dict(gradient.params).items()

@@ -9,7 +9,7 @@ import pytest
 
 import relpos_jax as rp
 from tests import oracle
-from tests.conformance import assert_close, quick_jit
+from tests.conformance import assert_close
 
 FAR = np.array([[0, 1, -1, 256, 257, 2**16, 2**20 + 1, 2**30 + 1, -(2**30)]])
 
@@ -41,13 +41,13 @@ def test_alibi_slopes(exponents):
 )
 def test_rope_pairing(interleaved, expected):
     x = np.float32([1, 0, 0, 0]).reshape(1, 1, 1, 4)
-    out = quick_jit(rp.RoPE(interleaved=interleaved).rotate)(x, np.array([[1]]))
+    out = jax.jit(rp.RoPE(interleaved=interleaved).rotate)(x, np.array([[1]]))
     assert_close(np.ravel(out), np.array(expected), 1e-4)
 
 
 def test_rope_in_bfloat16_tells_neighbours_apart():
     x = np.array([[[[1, 0]], [[1, 0]]]], jnp.bfloat16)
-    out = quick_jit(rp.RoPE().rotate)(x, np.array([[256, 257]]))
+    out = jax.jit(rp.RoPE().rotate)(x, np.array([[256, 257]]))
     assert out.dtype == jnp.bfloat16
     assert_close(np.asarray(out)[0, :, 0, 0], np.array([-0.040, 0.819]), 4e-3)
 
@@ -66,13 +66,13 @@ def test_rope_in_bfloat16_tells_neighbours_apart():
 def test_rope_is_accurate_at_any_position(scheme):
     x = np.random.default_rng(0).standard_normal((1, FAR.size, 2, 64), np.float32)
     expected = oracle.rotate(scheme, oracle.float64(x), FAR)
-    assert_close(quick_jit(scheme.rotate)(x, FAR), expected, 2e-6)
+    assert_close(jax.jit(scheme.rotate)(x, FAR), expected, 2e-6)
 
 
 @pytest.mark.parametrize("convention", ["interleaved", "concatenated", "tensor2tensor"])
 def test_sinusoids_of_even_and_odd_width_at_any_position(convention):
     scheme, widths = rp.Sinusoidal(convention), (2, 7, 64)
-    out = quick_jit(lambda positions: [scheme.embed({}, positions, n) for n in widths])(FAR)
+    out = jax.jit(lambda positions: [scheme.embed({}, positions, n) for n in widths])(FAR)
     assert_close(out, [oracle.sinusoid(FAR, n, convention) for n in widths], 2e-6)
 
 
@@ -85,7 +85,7 @@ def test_xl_has_opposite_sines_and_equal_cosines_on_the_two_sides(clamp):
         "position_bias": np.ones((2, 1), np.float32),
     }
     x, scheme = np.zeros((1, 3, 2, 1), np.float32), rp.TransformerXL(clamp)
-    _, weights = quick_jit(lambda p: rp.attention(x, x, x, scheme, p, return_weights=True))(params)
+    _, weights = jax.jit(lambda p: rp.attention(x, x, x, scheme, p, return_weights=True))(params)
     logits = np.log(jax.device_get(weights)[0, :, 1])
     expected = np.array([[np.sin(1), 0, -np.sin(1)], [np.cos(1) - 1, 0, np.cos(1) - 1]])
     assert_close(logits - logits[:, 1:2], expected)

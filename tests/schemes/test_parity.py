@@ -3,11 +3,12 @@
 import functools
 import importlib
 
+import jax
 import numpy as np
 import pytest
 
 import relpos_jax as rp
-from tests.conformance import assert_close, quick_jit
+from tests.conformance import assert_close
 
 pytestmark = pytest.mark.slow
 
@@ -36,9 +37,7 @@ def randomised(torch, layer):
 def our_layer(torch, x, projections, scheme, params, **options):
     """`rp.attention` between another layer's query, key, value and output projections."""
     q, k, v = (f(x).numpy().reshape(*x.shape[:2], -1, HEAD_DIM) for f in projections[:3])
-    out = quick_jit(functools.partial(rp.attention, scheme=scheme, **options))(
-        q, k, v, params=params
-    )
+    out = jax.jit(functools.partial(rp.attention, scheme=scheme, **options))(q, k, v, params=params)
     return projections[3](torch.tensor(np.asarray(out)).flatten(2)).numpy()
 
 
@@ -108,7 +107,7 @@ def test_alibi_is_that_of_bloom(torch):
     # BLOOM adds slope * key position: other logits, but the same weights under a causal mask.
     logits = build(torch.ones(1, 9), 12, torch.float32) + torch.full((9, 9), -1e9).triu(1)
     x = np.zeros((1, 9, 12, 1), np.float32)
-    run = quick_jit(lambda x: rp.attention(x, x, x, rp.ALiBi(), causal=True, return_weights=True))
+    run = jax.jit(lambda x: rp.attention(x, x, x, rp.ALiBi(), causal=True, return_weights=True))
     assert_close(run(x)[1], logits.softmax(-1).numpy()[None])
 
 
@@ -170,4 +169,4 @@ def test_the_three_sinusoids(torch):
         ("tensor2tensor", m2m.get_embedding(50, 15)),
     ):
         embed = functools.partial(rp.Sinusoidal(convention).embed, {}, features=table.shape[1])
-        assert_close(quick_jit(embed)(np.arange(50)[None]), table.numpy()[None])
+        assert_close(jax.jit(embed)(np.arange(50)[None]), table.numpy()[None])

@@ -8,7 +8,6 @@ import pytest
 import scipy.stats
 
 import relpos_jax as rp
-from tests.conformance import quick_jit
 
 DRAWS = 6000
 SEGMENTS = np.array([0, 4, 4, 4, 2, 2, 0])
@@ -17,7 +16,7 @@ POSITIONS = np.array([0, 0, 1, 2, 0, 1, 0])
 
 def draw(scheme):
     positions, ids = (np.tile(x, (DRAWS, 1)) for x in (POSITIONS, SEGMENTS))
-    run = quick_jit(lambda key: scheme.reposition(positions, ids, jax.random.split(key, DRAWS)))
+    run = jax.jit(lambda key: scheme.reposition(positions, ids, jax.random.split(key, DRAWS)))
     return np.asarray(run(jax.random.key(0)))
 
 
@@ -65,5 +64,5 @@ def test_a_learned_position_out_of_range_raises_or_under_jit_is_nan(position):
     positions = np.array([[7, position]])
     with pytest.raises(rp.InputError, match=f"positions holds {position}, outside 0 to 7"):
         rp.Learned(8).embed(params, positions, 1)
-    out = quick_jit(lambda positions: rp.Learned(8).embed(params, positions, 1))(positions)
+    out = jax.jit(lambda positions: rp.Learned(8).embed(params, positions, 1))(positions)
     np.testing.assert_array_equal(np.ravel(out), [7, np.nan])

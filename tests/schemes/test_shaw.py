@@ -6,14 +6,14 @@ import pytest
 
 import relpos_jax as rp
 from tests import oracle
-from tests.conformance import assert_close, check, operands, quick_jit
+from tests.conformance import assert_close, check, operands
 
 LENGTH = 5
 both = pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 
 
 def attend(scheme, params, q, k, v, **options):
-    run = quick_jit(functools.partial(rp.attention, scheme=scheme, **options))
+    run = jax.jit(functools.partial(rp.attention, scheme=scheme, **options))
     return jax.device_get(run(q, k, v, params=params))
 
 
@@ -109,7 +109,7 @@ def test_initializers():
     stds = {"glorot": (2 / (33 + 64)) ** 0.5, "normal": 1 / 8, "unit": 1, "zeros": 0, constant: 0}
     schemes = [rp.Shaw(16, per_head=True, initializer=initializer) for initializer in stds]
     drawn = jax.device_get(
-        quick_jit(lambda key: [scheme.init(key, 8, 64) for scheme in schemes])(jax.random.key(0))
+        jax.jit(lambda key: [scheme.init(key, 8, 64) for scheme in schemes])(jax.random.key(0))
     )
     for params, std in zip(drawn, stds.values(), strict=True):
         for table in params.values():

@@ -13,7 +13,7 @@ import pytest
 import relpos_jax as rp
 from relpos_jax.core import blockwise
 from relpos_jax.schemes import SCHEMES, default_options, from_config, register
-from tests.conformance import assert_close, check, operands, override, quick_jit
+from tests.conformance import assert_close, check, operands, override
 
 PAGE = (Path(__file__).parents[2] / "docs" / "schemes.md").read_text()
 
@@ -47,7 +47,7 @@ def test_options_come_from_under_each_name():
 
 def test_adding_a_part_leaves_the_parameters_of_the_others_alone():
     short, long = rp.Sinusoidal() + rp.Shaw(2), rp.Graph(5) + rp.ALiBi() + rp.Shaw(2)
-    before, after = quick_jit(lambda key: [s.init(key, 2, 4) for s in (short, long)])(
+    before, after = jax.jit(lambda key: [s.init(key, 2, 4) for s in (short, long)])(
         jax.random.key(0)
     )
     assert set(before) == {"shaw"} and set(after) == {"graph", "shaw"}

@@ -64,8 +64,24 @@ def test_a_task_with_no_sketch_has_its_data_read_and_each_shape_compiled(cpus):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_step_that_does_not_fit_is_an_error_with_remedies():
     flags = ["--config.task=tests.training.test_footprint:Wide", f"--config.data.words={2**20}"]
     done = compile_for("v5e:2x2", f"--config={toy.__file__}", *flags)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert re.search(r"(?s)does not fit on v5e:2x2.*hbm.*train\.accumulate", done.stderr.lower())
+
+
+@pytest.mark.slow
+@pytest.mark.first
+@pytest.mark.optimised
+def test_wmt_big_fits_on_four_v5e_chips(monkeypatch):
+    monkeypatch.setenv("JAX_EXEC_TIME_OPTIMIZATION_EFFORT", "-1")  # See docs/tpu.md.
+    done = compile_for("v5e:2x2", "--config=wmt_big")
+    assert done.returncode == 0, done.stderr
+    count = int(done.stdout.split()[0].replace(",", ""))
+    matrices = 32_768 * 1024 + 6 * (12 + 16) * 1024**2
+    assert matrices < count < 1.002 * matrices
+    found = figures(done.stdout)
+    assert found["parameters"] == pytest.approx(4 * count / 2**30, abs=0.01)
+    assert 3 * found["parameters"] < found["in all"] < 16

@@ -14,7 +14,7 @@ from relpos_jax.training import checkpoints, open_run, train
 from tests.training import host, toy
 from tests.training.stand_in import empty_bucket
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.first]
 
 
 def run_hosts(folder):
@@ -22,7 +22,6 @@ def run_hosts(folder):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
-    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     direct = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
     processes = []
     try:

@@ -12,7 +12,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.sweeps import plan
 from relpos_jax.tasks.algorithmic import Algorithmic, Example, examples, outputs, problems
 from relpos_jax.training.devices import RowParallel
-from tests.conformance import quick_jit, random_like
+from tests.conformance import random_like
 from tests.tasks.algorithmic import toy
 
 ONE_DEVICE = jax.devices()[:1]
@@ -20,7 +20,7 @@ ONE_DEVICE = jax.devices()[:1]
 
 def reader(task, params):
     """The logits after each token of one sequence, with no cache, batch or segments."""
-    apply = quick_jit(lambda params, ids: task.model.apply({"params": params}, models.Tokens(ids)))
+    apply = jax.jit(lambda params, ids: task.model.apply({"params": params}, models.Tokens(ids)))
 
     def read(tokens):
         ids = np.pad(task.words.encode(tokens), (0, 32 - len(tokens)))
@@ -127,6 +127,7 @@ def test_the_scratchpad_sweeps_have_the_paper_s_formats_and_share_runs(monkeypat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "scratchpad"), [("sinusoidal", ""), ("shaw", "o")])
+@pytest.mark.optimised
 def test_a_user_s_problem_is_learnt_and_scored_by_greedy_decoding(tmp_path, scheme, scratchpad):
     changes = {"position.scheme": scheme, "data.scratchpad": scratchpad, "data.vocab_size": 12}
     config = toy.configure(**changes, **{"train.steps": 400, "optimizer.warmup_steps": 20})

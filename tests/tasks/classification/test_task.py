@@ -16,7 +16,7 @@ from relpos_jax.sweeps import plan
 from relpos_jax.tasks.classification import Classification
 from relpos_jax.training.devices import RowParallel
 from relpos_jax.training.folder import write_json
-from tests.conformance import quick_jit, random_like
+from tests.conformance import random_like
 from tests.phase_shift import literal
 from tests.pretrained import tiny
 
@@ -55,7 +55,7 @@ def test_predictions_and_loss_are_the_literal_ones(tmp_path, family):
     task = prepared(tmp_path, family, **{"shift.train": 20})
     model = pretrained.load(str(tmp_path / "model"))
     head = random_like({"kernel": np.empty((16, 2)), "bias": np.empty(2)})
-    own, hidden = model.tokenizer, quick_jit(lambda model, *inputs: model.hidden(*inputs))
+    own, hidden = model.tokenizer, jax.jit(lambda model, *inputs: model.hidden(*inputs))
 
     def vectors(examples, shift):
         for *texts, _ in examples:
@@ -91,7 +91,7 @@ def test_predictions_and_loss_are_the_literal_ones(tmp_path, family):
 
 def test_a_fade_reaches_the_model_and_frees_the_test_from_the_table(tmp_path):
     changes = {"position.scheme": "shaw", "pretrained.fade_steps": 4, "shift.test": (5000,)}
-    tokens, _ = quick_jit(shifting.inputs)(next(prepared(tmp_path, **changes).batches(1)))
+    tokens, _ = jax.jit(shifting.inputs)(next(prepared(tmp_path, **changes).batches(1)))
     assert set(tokens.gate.tolist()) == {0.75}
 
 

@@ -149,6 +149,7 @@ def test_the_named_treebank_is_left_to_the_downloader_and_must_not_change(tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_it_learns_relations_that_need_both_the_tree_and_the_order(tmp_path):
     config = make_task(tmp_path, **{"train.steps": 500, "optimizer.learning_rate": 0.02}).config
     results = training.train(config, tmp_path / "run", devices=jax.devices()[:1]).results

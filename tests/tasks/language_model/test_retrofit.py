@@ -21,11 +21,11 @@ from relpos_jax.models import Tokens
 from relpos_jax.pretrained import description
 from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.tasks.language_model import LanguageModel, preparation
-from tests.conformance import quick_jit, random_like
+from tests.conformance import random_like
 from tests.pretrained import tiny
 from tests.tasks.language_model import toy
 
-logits = quick_jit(pretrained.Model.logits)
+logits = jax.jit(pretrained.Model.logits)
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +153,7 @@ def test_a_faded_run_starts_as_the_original_and_ends_as_an_ordinary_one(tmp_path
 
     command("attention", folder, "--examples=1", "--output", tmp_path)
     (found,) = json.loads((tmp_path / "attention.json").read_text())["runs"]
-    weights = quick_jit(pretrained.Model.attention_weights)(model, Tokens(tokens[None, :8]))
+    weights = jax.jit(pretrained.Model.attention_weights)(model, Tokens(tokens[None, :8]))
     back = np.arange(8) - np.asarray(weights["decoder"]).argmax(-1)
     counts = np.bincount((20 * back // np.arange(1, 9)).ravel(), minlength=20)
     assert found["attended_distance"] == pytest.approx(counts / counts.sum())
@@ -171,7 +171,7 @@ def test_random_offsets_act_in_training_alone(tmp_path, gpt2):
     task.prepare()
     params, batch = task.start_from(None), next(task.batches(0))
     keys = jax.random.split(jax.random.key(0), 2)
-    plain, shifted = quick_jit(lambda p: [task.loss(p, batch, None, k)[0] for k in (None, keys)])(
+    plain, shifted = jax.jit(lambda p: [task.loss(p, batch, None, k)[0] for k in (None, keys)])(
         params
     )
     expected = losses(pretrained.load(gpt2), batch["inputs"], batch["targets"]).sum()

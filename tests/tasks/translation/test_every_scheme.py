@@ -12,7 +12,6 @@ from relpos_jax import config as configs
 from relpos_jax import training
 from relpos_jax.errors import InputError
 from relpos_jax.schemes import SCHEMES
-from tests.conformance import QUICK_PROCESS
 
 PAIRS = {"a b": "x y", "b a": "y x z", "a": "z"}
 NAMES = [
@@ -36,7 +35,7 @@ def configure(folder, scheme):
 
 
 def in_new_process(function, folders):
-    environment = os.environ | QUICK_PROCESS | {"JAX_NUM_CPU_DEVICES": "1"}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     command = [sys.executable, "-P", __file__, function.__name__, *folders]
     return subprocess.check_output(command, env=environment)
 

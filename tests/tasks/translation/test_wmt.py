@@ -1,7 +1,6 @@
 """WMT14 on real TFDS files, which TFDS's own builder makes from news test sets."""
 
 import functools
-import gzip
 import importlib.util
 import itertools
 import json
@@ -21,7 +20,7 @@ from relpos_jax.data.corpora import CORPORA
 from relpos_jax.errors import InputError
 from relpos_jax.tasks.translation import Translation, preparation, scores
 from relpos_jax.training.step import initial_state, train_step
-from tests.conformance import quick_jit
+from tests.tasks.translation.small_wmt import build
 from tests.training.stand_in import empty_bucket
 
 tfds = pytest.importorskip("tensorflow_datasets", reason="needs the extra wmt")
@@ -39,42 +38,6 @@ SMALL = {
 def news(data_dir, name, language="deu", count=None):
     files = (data_dir / f"{name}.{side}.gz" for side in ("eng", language))
     return list(zip(*map(text.read_lines, files), strict=True))[:count]
-
-
-def unpack(folder, language, train, valid, test):
-    """Lays out pairs of English and `language` as in WMT's archives."""
-    pair = f"{language}-en"
-    corpora = ["training/europarl-v7", "commoncrawl", "training/news-commentary-v9"]
-    stems = [f"{corpus}.{pair}" for corpus in corpora]
-    stems += [f"un/undoc.2000.{pair}", "giga-fren.release2.fixed"] if language == "fr" else []
-    for column, side, role in [(0, "en", "ref"), (1, language, "src")]:
-        files = {f"{stem}.{side}": train[i :: len(stems)] for i, stem in enumerate(stems)}
-        files[f"dev/newstest2013.{side}"] = valid
-        files[f"dev/newstest2014-{language}en-{role}.{side}.sgm"] = [
-            [f'<seg id="{number}">{line}</seg>' for line in pair]
-            for number, pair in enumerate(test, 1)
-        ]
-        for name, pairs in files.items():
-            content = "".join(f"{pair[column]}\n" for pair in pairs).encode()
-            if name.startswith("giga"):
-                name, content = f"{name}.gz", gzip.compress(content)
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-
-
-def build(root, language, *splits):
-    """Runs `wmt.prepare` with a local folder in place of the downloads, which need TensorFlow."""
-    unpack(root / "unpacked", language, *splits)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(wmt, "require", lambda *args: None)
-        patch.setattr(
-            tfds.download.DownloadManager,
-            "download_and_extract",
-            lambda self, urls: jax.tree.map(lambda url: root / "unpacked", urls),
-        )
-        three_shards = functools.partial(tfds.download.DownloadConfig, num_shards=3)
-        patch.setattr(tfds.download, "DownloadConfig", three_shards)
-        wmt.prepare(language, root)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -281,8 +244,8 @@ def test_the_base_model_learns_from_a_few_small_batches(splits, tmp_path):
     task = prepared(tmp_path, **small, **{"optimizer.learning_rate": 200.0})
     shapes = jax.eval_shape(functools.partial(initial_state, task, task.config), jax.random.key(0))
     assert sum(x.size for x in jax.tree.leaves(shapes.params)) > 30_000_000
-    state = quick_jit(functools.partial(initial_state, task, task.config))(jax.random.key(0))
-    step = quick_jit(functools.partial(train_step, task, task.config, lambda sums: sums))
+    state = jax.jit(functools.partial(initial_state, task, task.config))(jax.random.key(0))
+    step = jax.jit(functools.partial(train_step, task, task.config, lambda sums: sums))
     losses = []
     for batch in itertools.islice(task.batches(0), 4):
         state, _, metrics = step(state, None, batch, np.arange(2))

@@ -5,21 +5,16 @@ import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
+from tests.docs import reduced
+from tests.docs.pages import FENCE, PAGES, ROOT
 from tests.pretrained import hub
 
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/**/*.md")])
-FENCE = re.compile(
-    r"^ *(?P<fence>```+|~~~+) *(?P<tag>.*)\n(?P<code>(?:.*\n)*?) *(?P=fence) *$", re.M
-)
-# What makes a page slow. CI runs those pages too, with `-m slow`.
-NEEDS_LIBTPU = re.compile(r"tpu_compiler")
-COMPUTES = re.compile(r"\btrain\w*\(|optax|pretrained")
-COMPILES_MODELS = re.compile(r"models\.(generate|beam_search)")
+# What earns a page these marks. CI runs the slow pages too.
+OPTIMISED = re.compile(r"tpu_compiler|pretrained")
+SLOW = re.compile(r"\btrain\w*\(|optax|models\.(generate|beam_search)")
 
 
 def script(page):
@@ -35,10 +30,10 @@ def script(page):
     return "\n".join(lines)
 
 
-def run(code, folder, **environment):
+def run(code, folder):
     # In a process of its own, since a page may register a scheme or load libtpu.
     (folder / "page.py").write_text(code, encoding="utf-8")
-    options = {"cwd": folder, "env": os.environ | environment, "capture_output": True, "text": True}
+    options = {"cwd": folder, "capture_output": True, "text": True}
     result = subprocess.run([sys.executable, "page.py"], stdin=subprocess.DEVNULL, **options)
     assert result.returncode == 0, result.stderr
 
@@ -47,20 +42,19 @@ def pages():
     for path in PAGES:
         text = path.read_text(encoding="utf-8")
         code = "".join(block["code"] for block in FENCE.finditer(text) if block["tag"] == "python")
-        slow = any(sign.search(code) for sign in (NEEDS_LIBTPU, COMPUTES, COMPILES_MODELS))
-        marks = [pytest.mark.slow] if slow else []
+        marks = [pytest.mark.optimised] if OPTIMISED.search(code) else []
+        marks += [pytest.mark.slow] if marks or SLOW.search(code) else []
         yield pytest.param(text, marks=marks, id=str(path.relative_to(ROOT)))
 
 
 @pytest.mark.parametrize("page", list(pages()))
 def test_the_examples_run(page, tmp_path):
     code = script(page)
-    if NEEDS_LIBTPU.search(code) and not os.environ.get("RELPOS_LIBTPU"):
+    if "tpu_compiler" in code and not os.environ.get("RELPOS_LIBTPU"):
         pytest.skip("needs the TPU compiler: see docs/tpu_kernel.md")
-    # Tiny examples spend their time compiling, but training would crawl without optimisation.
-    optimise = NEEDS_LIBTPU.search(code) or COMPUTES.search(code)
+    reduced.stand_ins(tmp_path)
     with hub.needed():
-        run(code, tmp_path, JAX_DISABLE_MOST_OPTIMIZATIONS="0" if optimise else "1")
+        run(code, tmp_path)
 
 
 def test_blocks_share_a_namespace_and_a_failure_names_its_line(tmp_path):
