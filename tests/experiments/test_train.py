@@ -13,7 +13,7 @@ import time
 import pytest
 
 from relpos_jax.training import checkpoints, open_run, train
-from tests.tasks.translation.test_every_scheme import configure
+from tests.tasks.translation.toy import configure
 from tests.training import toy
 
 COMMAND = [sys.executable, "-m", "experiments.train", "--config", toy.__file__]

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from relpos_jax import config as configs
 from relpos_jax import training
 from relpos_jax.errors import InputError
 from relpos_jax.schemes import SCHEMES
+from tests.tasks.translation.toy import PAIRS, configure
 
-PAIRS = {"a b": "x y", "b a": "y x z", "a": "z"}
 NAMES = [
     name if scheme.stands_alone else f"sinusoidal+{name}"
     for name, scheme in SCHEMES.items()
@@ -21,22 +20,9 @@ NAMES = [
 ]
 
 
-def configure(folder, scheme):
-    table = folder / "pairs.tsv"
-    table.write_text("".join(f"{source}\t{target}\n" for source, target in PAIRS.items()))
-    config = configs.load("parallel_text", {"position.scheme": scheme})
-    config.data.update(train=str(table), valid=str(table), test=str(table))
-    config.data.update(source="en", target="de", buckets=1, vocab_kind="word")
-    config.model.update(features=16, num_heads=2, num_layers=1, mlp_features=16, dropout=0.0)
-    config.train.steps = 40
-    config.optimizer.update(learning_rate=0.02, warmup_steps=5)
-    config.decode.update(width=4, batch_tokens=16, length_extra=2)
-    return config
-
-
 def in_new_process(function, folders):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
-    command = [sys.executable, "-P", __file__, function.__name__, *folders]
+    command = [sys.executable, "-m", __name__, function.__name__, *folders]
     return subprocess.check_output(command, env=environment)
 
 
