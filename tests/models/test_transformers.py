@@ -218,6 +218,15 @@ def test_training_noise_depends_on_the_key_of_a_row_alone(name, options):
     assert np.abs(first - second).max() > 1e-2
 
 
+def test_remat_computes_the_layers_again_in_the_backward_pass():
+    def products(remat):
+        model, variables = tiny(Decoder, small("shaw"), num_layers=1, remat=remat)
+        gradient = jax.grad(lambda variables: model.apply(variables, TARGET).sum())
+        return str(jax.make_jaxpr(gradient)(variables)).count("dot_general")
+
+    assert products(True) > products(False)
+
+
 @slow
 def test_remat_changes_no_gradient_even_under_dropout():
     model, variables = tiny(EncoderDecoder, RICH, num_layers=1, dropout=0.2, attention_dropout=0.2)
