@@ -15,7 +15,7 @@ from relpos_jax import checks
 from relpos_jax.config import flatten
 from relpos_jax.errors import InputError
 from relpos_jax.sweeps.plan import Sweep, Variant
-from relpos_jax.training import buckets
+from relpos_jax.training import buckets, software
 from relpos_jax.training.folder import INCIDENTAL, Folder, config_of, locate, read_json
 
 _USUAL_METRICS = ("bleu", "unseen_accuracy", "accuracy", "perplexity")
@@ -49,6 +49,12 @@ class Outcome:
     @functools.cached_property
     def _record(self) -> dict[str, Any]:
         return read_json(self.folder.record) if self.folder.record.exists() else {}
+
+    @property
+    def code(self) -> list[str]:
+        """What the run was started and resumed with, without repeats."""
+        sittings = [self._record, *self._record.get("history", [])]
+        return list(dict.fromkeys(software.label(x) for x in sittings if "versions" in x))
 
     @property
     def state(self) -> str:

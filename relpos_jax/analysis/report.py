@@ -1,6 +1,7 @@
 """report.md and results.csv."""
 
 import csv
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,18 +13,29 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from relpos_jax.analysis import figures, lengths, outcomes, statistics
-from relpos_jax.analysis.outcomes import Arm
+from relpos_jax.analysis.outcomes import Arm, Outcome
 from relpos_jax.analysis.statistics import Estimate
 from relpos_jax.config import flatten
+from relpos_jax.data import wmt
 from relpos_jax.sweeps.plan import Sweep
+from relpos_jax.tasks.translation import scores
+
+log = logging.getLogger(__name__)
 
 _METHOD = """\
 Each table's first row is its baseline. A ± gives a 95% interval over seeds: Student's for a score,
 and Welch's for a difference. A variant is called higher or lower only if that interval excludes 0,
 with no correction for the number of rows. "No difference shown" does not mean equal: the interval
 says how large a difference the runs allow. A bootstrap p-value is sacreBLEU's, one for each seed
-against the baseline's same seed; it covers the choice of test sentences, and not of seeds. Speeds
-compare only if the runs had like machines and loads."""
+against the baseline's same seed; it covers the choice of test sentences, and not of seeds. A speed
+is the median over the logged steps, of the tokens that the loss counts. Speeds compare only if the
+runs had like machines and loads."""
+
+_CAPTIONS = {
+    "learned_tables": "In a table of `shaw`, row r is offset r - `clip`; in one of `t5` it is a "
+    "bucket. Rows that training never reached show their random start: distances beyond the "
+    "longest example, and a decoder's offsets to the right."
+}
 
 
 # A dollar sign in a variant's name is not mathematics.
@@ -49,12 +61,13 @@ def write(
             method = [_METHOD, lengths.METHOD]
         for number, (group, arms) in enumerate(groups.items(), 1):
             name, translates = outcomes.metric(arms, metric), outcomes.translates(arms)
-            bootstrap = translates and name == "bleu"
+            bootstrap = translates and name in ("bleu", "compound_split_bleu")
             table = markdown([_row(arm, arms[0], name, bootstrap) for arm in arms])
             printed += [f"{sweep.name} {group}".strip(), table]
             parts += [f"## {plain(group)}" if group else "", table]
             if translates:
                 parts.append(_scored_by(next(r for a in arms for r in a.finished).results, name))
+            parts.append(_trained_with(arms, sweep.name))
             parts += _save(_figures(arms, name, translates), output, f"{sweep.name}_{number}")
             rows += _csv_rows(sweep, arms)
     text = "\n\n".join(filter(None, [*parts, "# Method", *method]))
@@ -99,7 +112,7 @@ def _row(arm: Arm, baseline: Arm, metric: str, bootstrap: bool) -> dict[str, str
         metric: show(statistics.mean(values)) if values else "",
         "difference": show(gap, "+") if gap else "",
         "verdict": _verdict(gap) if gap else "",
-        "bootstrap p": _p_values(arm, baseline) if gap and bootstrap else "",
+        "bootstrap p": _p_values(arm, baseline, metric) if gap and bootstrap else "",
         "validation": show(statistics.mean(valid)) if valid else "",
         "published": "" if arm.variant.published is None else str(arm.variant.published),
         "parameter count": count(arm.values("parameters")),
@@ -116,24 +129,36 @@ def _scored_by(results: dict[str, Any], metric: str) -> str:
     return f"sacreBLEU signature: `{results[field]}`" if field else ""
 
 
+def _trained_with(arms: list[Arm], sweep: str) -> str:
+    """Names the runs' code, and warns if it varies: a run is reused by its config alone."""
+    code = sorted({label for arm in arms for run in arm.finished for label in run.code})
+    if len(code) < 2:
+        return "".join(f"Trained with {label}." for label in code)
+    log.warning("warning: %s compares runs of different code. results.csv lists it by run.", sweep)
+    return f"**These runs were trained with different code:** {'; '.join(code)}."
+
+
 def _verdict(gap: Estimate) -> str:
     if gap.margin is None:
         return "too few seeds"
     return "no difference shown" if not gap.excludes_zero else "higher" if gap.mean > 0 else "lower"
 
 
-def _p_values(arm: Arm, baseline: Arm) -> str:
-    values = (
-        statistics.paired_bootstrap(
-            run.lines("hypotheses"),
-            other.lines("hypotheses"),
-            run.lines("references"),
-            statistics.bleu_of(run.results["signature"]),
-        )
-        for run, other in zip(arm.runs, baseline.runs, strict=True)
-        if run.results and other.results
-    )
+def _p_values(arm: Arm, baseline: Arm, metric: str) -> str:
+    pairs = zip(arm.runs, baseline.runs, strict=True)
+    values = (_p_value(run, other, metric) for run, other in pairs if run.results and other.results)
     return ", ".join(f"{p:.3f}" for p in values)
+
+
+def _p_value(run: Outcome, baseline: Outcome, metric: str) -> float:
+    texts = run.lines("hypotheses"), baseline.lines("hypotheses"), run.lines("references")
+    if metric == "bleu":
+        return statistics.paired_bootstrap(*texts, statistics.bleu_of(run.results["signature"]))
+    wmt.require("wmt", "sacremoses")
+    ours, theirs, references = (
+        scores.split_compounds(lines, run.settings["data.target"]) for lines in texts
+    )
+    return statistics.paired_bootstrap(ours, theirs, references, scores.multi_bleu())
 
 
 def _figures(arms: list[Arm], metric: str, translates: bool) -> dict[str, Figure | None]:
@@ -146,12 +171,13 @@ def _figures(arms: list[Arm], metric: str, translates: bool) -> dict[str, Figure
 
 
 def _save(drawn: dict[str, Figure | None], output: Path, prefix: str) -> list[str]:
-    """Returns the figures' links."""
+    """Returns the figures' links and captions."""
     links, prefix = [], re.sub(r"\W", "_", prefix)
     for name, figure in drawn.items():
         if figure is not None:
             figure.savefig(output / f"{prefix}_{name}.png", dpi=90)
             links.append(f"![{name.replace('_', ' ')}]({prefix}_{name}.png)")
+            links.append(_CAPTIONS.get(name, ""))
     return links
 
 
@@ -164,6 +190,7 @@ def _csv_rows(sweep: Sweep, arms: list[Arm]) -> list[dict[str, Any]]:
             "seed": int(run.seed),
             "run": run.folder.path.name,
             "state": run.state,
+            "code": "; ".join(run.code),
             **flatten(run.results),
             **run.settings,
         }

@@ -20,6 +20,13 @@ def describe() -> dict[str, Any]:
     return {"versions": versions, "commit": _commit()}
 
 
+def label(described: dict[str, Any]) -> str:
+    """Names, for people, the code in a result of `describe`."""
+    versions = described["versions"]
+    ours = described["commit"] or versions.get("relpos-jax", "of unknown version")
+    return f"relpos_jax {ours} on JAX {versions['jax']}"
+
+
 def _commit() -> str | None:
     """Returns the commit of this code: a checkout's, or the one that pip installed from."""
     root = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from relpos_jax.data.vocabulary import Vocabulary
 from relpos_jax.errors import InputError
 from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.training import checkpoints
-from relpos_jax.training.folder import Folder, write_json
+from relpos_jax.training.folder import Folder, read_json, write_json
 from tests.conformance import random_like
 
 REFERENCES = [" ".join("abcdefgh"[: 4 + i % 5]) for i in range(20)]
@@ -85,6 +85,45 @@ def test_a_table_is_labelled_with_its_own_metrics_signature(one_run, tmp_path, m
         report.write([one_run], tmp_path, tmp_path, metric)
         text = (tmp_path / "report.md").read_text()
         assert [label for label in labels if label in text] == own
+
+
+def two_variants(folder, texts, references):
+    """Returns a sweep of one seed, with `texts` as its variants' translations."""
+    for name, lines in texts.items():
+        store(folder / "runs" / name, "none", 1, lines, compound_split_bleu=2)
+        (folder / "runs" / name / "test.references.txt").write_text("\n".join(references) + "\n")
+    return [Sweep("mine", "", [Variant(name, "", None, {}, {"0": name}) for name in texts], {})]
+
+
+def test_the_bootstrap_of_compound_split_bleu_sees_inside_compounds(tmp_path, monkeypatch):
+    pytest.importorskip("sacremoses")
+    monkeypatch.setattr(report, "_figures", lambda *_: {})
+    # As whole words both are wrong, but the second has half of the compound.
+    texts = {name: [f"{line} {name}" for line in REFERENCES] for name in ("x-y", "Nord-y")}
+    sweeps = two_variants(tmp_path, texts, [f"{line} Nord-Ost" for line in REFERENCES])
+    assert "| too few seeds | 0.001 |" in report.write(
+        sweeps, tmp_path, tmp_path, "compound_split_bleu"
+    )
+
+
+def test_runs_of_different_code_are_not_compared_in_silence(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(report, "_figures", lambda *_: {})
+    sweeps = two_variants(tmp_path, {"a": REFERENCES, "b": REFERENCES}, REFERENCES)
+    versions = {"relpos-jax": "1.2", "jax": "3.4"}
+
+    def reported(name, **fields):
+        record = Folder(tmp_path / "runs" / name).record
+        write_json(record, read_json(record) | {"versions": versions, "commit": "abc"} | fields)
+        report.write(sweeps, tmp_path, tmp_path, None)
+        return (tmp_path / "report.md").read_text()
+
+    reported("a")
+    assert "Trained with relpos_jax abc on JAX 3.4." in reported("b") and not caplog.text
+    text = reported("b", history=[{"changes": {}, "versions": versions, "commit": None}])
+    both = "relpos_jax abc on JAX 3.4; relpos_jax 1.2 on JAX 3.4"
+    assert "with different code:**" in text and "different code" in caplog.text
+    with (tmp_path / "results.csv").open() as file:
+        assert [row["code"] for row in csv.DictReader(file)] == [both.split(";")[0], both]
 
 
 def test_a_scheme_that_is_unknown_here_costs_only_its_picture(one_run, tmp_path, caplog):

@@ -62,21 +62,24 @@ def score(
 def compound_split_bleu(
     hypotheses: Sequence[str], references: Sequence[str], language: str
 ) -> float:
-    """BLEU as tensor2tensor's get_ende_bleu.sh computes it, which is not sacreBLEU's.
+    """BLEU as tensor2tensor's get_ende_bleu.sh computes it, which is not sacreBLEU's."""
+    _check_counts(hypotheses, [references])
+    ours, theirs = (split_compounds(lines, language) for lines in (hypotheses, references))
+    return multi_bleu().corpus_score(ours, [theirs]).score
 
-    Both sides go through Moses's tokeniser, and "Nord-Ost" counts as three tokens.
-    """
+
+def split_compounds(lines: Sequence[str], language: str) -> list[str]:
+    """Applies Moses's tokeniser, and makes three tokens of "Nord-Ost"."""
     import sacremoses  # Only the extra `wmt` has it.
 
-    _check_counts(hypotheses, [references])
     tokenizer = sacremoses.MosesTokenizer(language)
+    tokenised = (tokenizer.tokenize(line, return_str=True).encode() for line in lines)
+    return [_INNER_HYPHEN.sub(rb"\1 ##AT##-##AT## \2", line).decode() for line in tokenised]
 
-    def split(line: str) -> str:
-        tokens = tokenizer.tokenize(line, return_str=True).encode()
-        return _INNER_HYPHEN.sub(rb"\1 ##AT##-##AT## \2", tokens).decode()
 
-    multi_bleu = BLEU(tokenize="none", smooth_method="none", force=True)
-    return multi_bleu.corpus_score([*map(split, hypotheses)], [[*map(split, references)]]).score
+def multi_bleu() -> BLEU:
+    """Returns the BLEU of Moses's multi-bleu.perl, for text that is already tokenised."""
+    return BLEU(tokenize="none", smooth_method="none", force=True)
 
 
 def _check_counts(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> None:
