@@ -66,7 +66,7 @@ def read_aligned(source: epath.Path, target: epath.Path, encoding: str = "utf-8"
 def read_table(path: epath.Path, source: str, target: str, encoding: str = "utf-8") -> Pairs:
     """Reads rows of source, tab, target; or the two columns that a header names."""
     lines = text.read_lines(path, encoding)
-    rows = _unquote([line.split("\t") for line in lines])
+    rows = _unquote([line.split("\t") for line in lines], path)
     skip, width, columns = _header(rows, source, target)
     names = {source.lower(), target.lower()}
     if not skip and len(named := names & {cell.strip().lower() for cell in rows[0]}) == 1:
@@ -79,8 +79,10 @@ def read_table(path: epath.Path, source: str, target: str, encoding: str = "utf-
     for index in range(skip, len(rows)):
         if not lines[index].strip():
             rows[index] = [""] * width
+        elif skip and rows[index] == rows[skip - 1]:
+            raise InputError(f"{path}, line {index + 1}: the header is repeated. Delete this line.")
         # Spreadsheets add empty columns on the right.
-        elif len(rows[index]) <= max(columns) or any(map(str.strip, rows[index][width:])):
+        elif len(rows[index]) < width or any(map(str.strip, rows[index][width:])):
             raise InputError(
                 f"{path}, line {index + 1}: expected {width} tab-separated columns but found "
                 f"{len(rows[index])} in {lines[index][:60]!r}. Put one pair on each line, "
@@ -97,23 +99,31 @@ def _header(rows: list[list[str]], source: str, target: str) -> tuple[int, int, 
         cells = [cell.strip().lower() for cell in row]
         for names in [(source.lower(), target.lower()), ("source", "target")]:
             if names[0] != names[1] and set(names) <= set(cells):
-                return number, len(cells), [cells.index(name) for name in names]
+                width = text.count_filled(cells)
+                return number, width, [cells.index(name) for name in names]
         # A title may stand above the header, but a pair may not.
         if sum(map(bool, cells)) > 1:
             break
     return 0, 2, [0, 1]
 
 
-def _unquote(rows: list[list[str]]) -> list[list[str]]:
+def _unquote(rows: list[list[str]], path: epath.Path) -> list[list[str]]:
     """Undoes a spreadsheet's quoting, but only where the whole file shows it.
 
     `csv` would also strip the marks from ordinary dialogue, and join lines after an open one.
     """
     filled = [cell for row in rows for cell in row if cell]
     quoted = [cell for cell in filled if '"' in cell]
-    is_evident = len(quoted) == len(filled) or any('""' in cell[1:-1] for cell in quoted)
-    if not (is_evident and all(map(_QUOTED.fullmatch, quoted))):
+    if not (quoted and all(map(_QUOTED.fullmatch, quoted))):
         return rows
+    if len(quoted) < len(filled) and not any('""' in cell[1:-1] for cell in quoted):
+        logger.warning(
+            "%s: quotation marks enclose %d cells, such as %.60s, and are kept as text. If a "
+            "spreadsheet added them, save the file with all cells quoted, or none.",
+            *(path, len(quoted), quoted[0]),
+        )
+        return rows
+    logger.info("%s is quoted as a spreadsheet does it, so the quoting is undone.", path)
     return [[c[1:-1].replace('""', '"') if '"' in c else c for c in row] for row in rows]
 
 

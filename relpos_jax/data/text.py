@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import logging
 import re
 import unicodedata
 import zlib
@@ -15,6 +16,8 @@ from etils import epath
 
 from relpos_jax.data import paths
 from relpos_jax.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARACTERS = 10_000_000
 """Room for a long novel on one line."""
@@ -83,6 +86,12 @@ def read_stream(
         raise InputError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
     except UnicodeError as error:
         raise InputError(f"{name} is not {encoding} text ({error}). Check {option}.") from None
+    if count_filled(lines) == 1 and "\r" in lines[0]:
+        logger.warning(
+            "%s is read as one line, since it ends in LF. If the CRs inside it should end lines "
+            "too, save it with one kind of line end.",
+            name,
+        )
     return lines
 
 

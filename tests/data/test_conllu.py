@@ -1,6 +1,8 @@
 import gzip
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from relpos_jax.data import conllu
 from relpos_jax.errors import InputError
@@ -41,6 +43,28 @@ def test_only_words_are_in_the_tree(tmp_path, content):
         (["We", "ca", "n't"], [2, 0, 2], ["nsubj", "root", "advmod"]),
         (["#", "10 000"], [2, 0], ["nmod:desc", "root"]),
     ]
+
+
+@st.composite
+def trees(draw):
+    words = draw(st.lists(st.text('a#"é_-.1', min_size=1, max_size=3), min_size=1, max_size=6))
+    # Each word hangs from one that comes earlier in a random order.
+    order, heads = draw(st.permutations(range(1, len(words) + 1))), [0] * len(words)
+    for count, word in enumerate(order[1:], 1):
+        heads[word - 1] = draw(st.sampled_from(order[:count]))
+    return words, heads
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(trees(), min_size=1, max_size=3), st.sampled_from(["\n", "\r\n", "\r"]))
+def test_any_tree_is_read_back(tmp_path_factory, sentences, line_end):
+    lines = []
+    for sentence in sentences:
+        for number, (word, head) in enumerate(zip(*sentence, strict=True), 1):
+            lines.append(f"{number}\t{word}\t_\tX\t_\t_\t{head}\tdep\t_\t_")
+        lines.append("")
+    found = read(tmp_path_factory.getbasetemp(), line_end.join(lines))
+    assert [(s.words, s.heads) for s in found] == sentences
 
 
 def test_relabelling_keeps_the_tokens_and_drops_the_enhanced_graph(tmp_path):

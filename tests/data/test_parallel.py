@@ -48,6 +48,7 @@ def test_the_missing_side_is_named(read):
         "en\tde\na\tA\nb\tB",
         "DE\tEN\nA\ta\nB\tb\n",
         "a\tA\t\r\nb\tB\t\r\n\t\t\r\n",
+        "en\tde\tnote\t\na\tA\t\nb\tB\tsure\t\n",
         "My title\t\n\nid\tde\ten\n1\tA\ta\n2\tB\tb\n",
     ],
 )
@@ -58,6 +59,11 @@ def test_tables(read, content):
 def test_dialogue_keeps_its_quotation_marks(read):
     rows = [('"Hi."', '"Hallo."'), ('"An open one', "Offen"), ('closed"', "zu")]
     assert read(tsv="".join(f"{a}\t{b}\n" for a, b in rows)) == rows
+
+
+def test_marks_that_may_be_a_spreadsheets_are_kept_with_a_warning(read, caplog):
+    assert read(tsv='"Yes, sir."\tJa.\nNo.\tNein.\n')[0] == ('"Yes, sir."', "Ja.")
+    assert 'such as "Yes, sir.", and are kept as text' in caplog.text
 
 
 cell = st.text('ab" ,é', max_size=5).map("x{}".format)
@@ -85,6 +91,8 @@ def test_tables_read_the_same_however_they_are_quoted(tmp_path_factory, rows, qu
         ("a\tA\nb,B\n", "line 2: .* found 1 in 'b,B'"),
         ("a\tA\n\nb\tB\tC\n", "line 3: .* found 3.* header that names en and de"),
         ("en\tfr\na\tA\n", "line 1: .* looks like a header, since it names en"),
+        ("id\ten\tde\tnote\na\tA\tsure\n", "line 2: expected 4 .* found 3"),
+        ("en\tde\na\tA\nen\tde\nb\tB\n", "line 3: the header is repeated"),
         ("en\tde\n", "empty but for its header"),
     ],
 )

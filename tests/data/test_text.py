@@ -70,6 +70,12 @@ def test_stray_separators_do_not_split_a_line(end):
     assert text.read_stream(io.BytesIO(f"{line}{end}z{end}".encode()), "x") == [line, "z"]
 
 
+@pytest.mark.parametrize(("content", "warns"), [(b"a\rb\rc\n", True), (b"a\rb\nc\n", False)])
+def test_a_cr_file_that_an_editor_ended_with_lf_gets_a_warning(caplog, content, warns):
+    text.read_stream(io.BytesIO(content), "x")
+    assert ("x is read as one line" in caplog.text) == warns
+
+
 @pytest.mark.parametrize("chunk", [1, 2, 3, 50])
 def test_a_cr_file_may_be_longer_than_the_line_limit(monkeypatch, chunk):
     monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 10)
