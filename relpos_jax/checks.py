@@ -16,11 +16,15 @@ def integer(name: str, value: Any, minimum: int) -> None:
         raise InputError(f"{name} is {value!r}; give an integer of at least {minimum}.")
 
 
+def flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} is {value!r}; give True or False.")
+
+
 def flags(owner: Any, *names: str) -> None:
     """Checks fields that are True or False: `Shaw(4, 8)` must not pass for a clip of (4, 8)."""
     for name in names:
-        if not isinstance(value := getattr(owner, name), bool | np.bool_):
-            raise InputError(f"{name} is {value!r}; give True or False.")
+        flag(name, getattr(owner, name))
 
 
 def above(name: str, value: Any, bound: float) -> None:
@@ -48,7 +52,7 @@ def array(name: str, value: Any, kind: Any, **axes: int | None) -> None:
     if not hasattr(value, "shape") or not hasattr(value, "dtype"):
         raise InputError(f"{name} is a {type(value).__name__}; give an array of shape [{wanted}].")
     if not jnp.issubdtype(value.dtype, kind):
-        raise InputError(f"{name} has dtype {value.dtype}; give a {kind.__name__} array.")
+        raise InputError(f"{name} has dtype {value.dtype}; give an array of {kind.__name__} type.")
     if len(value.shape) != len(axes) or any(
         size not in (None, actual) for size, actual in zip(axes.values(), value.shape, strict=True)
     ):

@@ -1,6 +1,7 @@
 """Checks of the arguments of `attention`."""
 
 import functools
+import numbers
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from relpos_jax import checks
 from relpos_jax.core.cache import Cache
+from relpos_jax.core.noise import Noise, typed
 from relpos_jax.errors import InputError
 from relpos_jax.schemes.base import Params, Scheme
 
@@ -49,7 +51,10 @@ def per_token(name: str, value: Any, batch: int, length: int) -> jax.Array | Non
 def mask(value: Any, shape: tuple[int, int, int, int]) -> jax.Array | None:
     if value is None:
         return None
-    value = jnp.asarray(value)
+    try:
+        value = jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise InputError(f"mask is {value!r:.60}; give an array of booleans.") from None
     if value.dtype != bool:
         raise InputError(f"mask has dtype {value.dtype}; give booleans, True where a key is seen.")
     padded = (1,) * (4 - value.ndim) + value.shape
@@ -74,10 +79,29 @@ def edges(value: Any, scheme: Scheme, batch: int, queries: int, keys: int) -> ja
     return value
 
 
-def check_dropout(rate: float, key: Any) -> None:
+def scale(value: Any, head_dim: int) -> Any:
+    if value is None:
+        return head_dim**-0.5
+    if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+        raise InputError(f"scale is {value!r:.60}; give one number.")
+    return value
+
+
+def check_dropout(rate: float, key: Any, batch: int) -> None:
     checks.rate("dropout_rate", rate)
     if rate and key is None:
         raise InputError(f"dropout_rate is {rate} with no dropout_key; give a key, or a rate of 0.")
+    if not rate or isinstance(key, Noise):
+        return
+    try:
+        fits = typed(key).shape in ((), (batch,))
+    except (AttributeError, TypeError):
+        fits = False
+    if not fits:
+        raise InputError(
+            f"dropout_key is {key!r:.60}; give a key from jax.random.key, or one for each of the "
+            f"{batch} rows."
+        )
 
 
 def check_scheme(scheme: Any, params: Params, heads: int, head_dim: int) -> None:

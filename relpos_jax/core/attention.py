@@ -79,7 +79,10 @@ def attention(
     arguments.check_qkv(q, k, v, cache)
     batch, length, heads, head_dim = q.shape
     arguments.check_scheme(scheme, params, heads, head_dim)
-    arguments.check_dropout(dropout_rate, dropout_key)
+    arguments.check_dropout(dropout_rate, dropout_key, batch)
+    checks.flag("causal", causal)
+    checks.flag("broadcast_dropout", broadcast_dropout)
+    checks.flag("return_weights", return_weights)
     keys = _side("kv", jnp.arange(k.shape[1]), kv_positions, kv_segment_ids, batch)
     first_query = k.shape[1] - length
     queries = _side("q", first_query + jnp.arange(length), q_positions, q_segment_ids, batch)
@@ -99,7 +102,7 @@ def attention(
     attend = functools.partial(
         _attend,
         scheme=scheme,
-        scale=head_dim**-0.5 if scale is None else scale,
+        scale=arguments.scale(scale, head_dim),
         return_weights=return_weights,
         precision=precision,
         implementation=implementation,
