@@ -45,8 +45,8 @@ def _heading(results: Results) -> str:
 
 
 def _scores(named: Mapping[str, Results]) -> tuple[list[str], Figure]:
-    lines = {name: results["rows"] for name, results in named.items()}
     own = next(iter(named.values()))
+    lines = {_title(name, results, own): results["rows"] for name, results in named.items()}
     parts, phenomena = [tables.by_shift(own["rows"])], {}
     if ties := max(row.get("ties", 0) for row in own["rows"]):
         parts.append(f"Pairs whose sentences score the same count as wrong: up to {ties} a shift.")
@@ -58,6 +58,13 @@ def _scores(named: Mapping[str, Results]) -> tuple[list[str], Figure]:
         name = "accuracy" if "accuracy" in own["rows"][0] else "perplexity"
         parts.append(tables.across_shifts(name, lines, name))
     return parts, figures.curves(lines, phenomena, own.get("baseline_accuracy"))
+
+
+def _title(name: str, results: Results, own: Results) -> str:
+    """Adds to a name the settings in which it departs from the heading, which lists our own."""
+    settings = results["settings"].items()
+    departures = [f"{key}={value}" for key, value in settings if value != own["settings"].get(key)]
+    return f"{name} ({', '.join(departures)})" if departures else name
 
 
 def _globality(results: Results) -> tuple[list[str], Figure]:

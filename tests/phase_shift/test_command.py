@@ -110,7 +110,7 @@ def test_a_relative_run_feels_only_the_shift_that_leaves_its_first_token(run, tm
     assert (moved["best_shift_share"], results["tokens"], results["unknown_tokens"]) == (0.5, 10, 1)
     moved = run(f"{line} --compare out/a.json", "b.json")["rows"][1]
     assert moved["sentence_perplexities"] != pytest.approx(still["sentence_perplexities"])
-    assert re.search(r"\| b .*\n\| a ", (tmp_path / "b.md").read_text())
+    assert re.search(r"\| b .*\n\| a \(all_tokens=True\) ", (tmp_path / "b.md").read_text())
 
 
 @pytest.mark.slow
