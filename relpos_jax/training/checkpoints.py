@@ -18,7 +18,7 @@ from relpos_jax.errors import RunError
 from relpos_jax.tasks.base import Params
 from relpos_jax.training import buckets
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def saved_steps(directory: epath.Path) -> list[int]:
@@ -39,7 +39,7 @@ def read(path: epath.Path, template: Any) -> tuple[Any, dict[str, Any]]:
             raise RunError(f"Cannot read {path}: {_brief(error)}") from error
     if jax.tree.map(np.shape, tree) != jax.tree.map(np.shape, target):
         raise RunError(f"Cannot read {path}: its arrays are not shaped like this model's.")
-    if notes.pop("checksum", None) != _checksum(tree):
+    if notes.pop("checksum", None) != _checksum(tree, notes):
         raise RunError(f"Cannot read {path}: its contents do not match their checksum.")
     return tree, notes
 
@@ -55,7 +55,7 @@ class Writer:
         """Starts writing a tree of NumPy arrays, with `notes` that must be plain JSON."""
         self.wait()
         self._path = path
-        notes = {**notes, "checksum": _checksum(tree)}
+        notes = {**notes, "checksum": _checksum(tree, notes)}
         self._attempt(self._checkpointer.save, path, tree, force=True, custom_metadata=notes)
 
     def check(self) -> None:
@@ -200,14 +200,14 @@ class Checkpoints:
         try:
             return read(self._path(step), self.template)
         except RunError as error:
-            log.warning("warning: skipping the damaged checkpoint of step %d. %s", step, error)
+            logger.warning("warning: skipping the damaged checkpoint of step %d. %s", step, error)
             return None
 
     def _stored_loss(self, step: int) -> float | None:
         try:
             return _notes(self._path(step))["valid_loss"]
         except (FileNotFoundError, ValueError, LookupError, TypeError) as error:
-            log.warning("warning: the checkpoint of step %d is damaged: %s", step, _brief(error))
+            logger.warning("warning: the checkpoint of step %d is damaged: %s", step, _brief(error))
             return None
 
 
@@ -227,11 +227,13 @@ def _entries(directory: epath.Path) -> list[epath.Path]:
     return list(directory.iterdir()) if directory.exists() else []
 
 
-def _checksum(tree: Any) -> int:
+def _checksum(tree: Any, notes: dict[str, Any]) -> int:
     # orbax notices a missing file, but not a changed byte.
     checksum = 0
     for leaf in jax.tree.leaves(tree):
         checksum = zlib.crc32(np.asarray(leaf).tobytes(), checksum)
+    for note in sorted(notes.items()):
+        checksum = zlib.crc32(json.dumps(note, sort_keys=True).encode(), checksum)
     return checksum
 
 

@@ -20,7 +20,7 @@ from relpos_jax.tasks.base import Task
 from relpos_jax.training import buckets, software
 from relpos_jax.training.checkpoints import saved_steps
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -171,7 +171,7 @@ class Folder:
         latest = [record, *record["history"]][-1]
         if changes or any(latest[name] != value for name, value in now.items()):
             for name, change in changes.items():
-                log.info("From step %d on, %s: %s", step, name, change)
+                logger.info("From step %d on, %s: %s", step, name, change)
             record["history"].append({"step": step, "changes": changes, **now})
             write_json(self.record, {**record, **config.to_dict()})
 

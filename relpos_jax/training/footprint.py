@@ -20,7 +20,7 @@ from relpos_jax.tasks.base import Batch, Task
 from relpos_jax.training.devices import LAYOUTS, count_rows
 from relpos_jax.training.step import initial_state, train_step
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _SAMPLED_STEPS = 1000
 
@@ -45,7 +45,7 @@ def report(config: ConfigDict, topology: str) -> str:
         ]
         for batch in batches:
             shapes = " and ".join(dict.fromkeys(str(x.shape) for x in batch.values()))
-            log.info("Compiling the step for batches of %s.", shapes)
+            logger.info("Compiling the step for batches of %s.", shapes)
             rows = np.zeros(count_rows(batch), np.int32)
             inputs = jax.tree.map(
                 lambda x: _outline(
@@ -69,7 +69,7 @@ def _one_of_each_shape(task: Task) -> list[Batch]:
     batches: Iterable[Batch] | None = task.sketch()
     if batches is None:
         steps = min(task.config.train.steps, _SAMPLED_STEPS)
-        log.info("Reading the data, to learn the shapes of the first %d batches.", steps)
+        logger.info("Reading the data, to learn the shapes of the first %d batches.", steps)
         task.prepare()
         batches = itertools.islice(task.batches(0), steps)
     return list({tuple(x.shape for x in batch.values()): batch for batch in batches}.values())

@@ -17,7 +17,7 @@ from relpos_jax.data import atomic
 from relpos_jax.training import buckets
 from relpos_jax.training.folder import Folder
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _UPLOAD_EVERY_SECONDS = 60
 
@@ -74,10 +74,10 @@ class Logs:
         if self._bar.disable:  # not a terminal
             left = (time.monotonic() - self._started) * (self._steps - step) / (step - self._first)
             speed = f"{row['tokens_per_second']:,.0f} tokens/s"
-            log.info("%s, %s, %s left", line, speed, tqdm.tqdm.format_interval(left))
+            logger.info("%s, %s, %s left", line, speed, tqdm.tqdm.format_interval(left))
         elif "valid_loss" in row:
             self._bar.clear()
-            log.info("%s", line)
+            logger.info("%s", line)
 
     def upload(self) -> None:
         """Brings a bucket up to date, unless another trainer has taken the folder over."""

@@ -24,7 +24,7 @@ from relpos_jax.training.folder import Folder
 from relpos_jax.training.logs import Logs
 from relpos_jax.training.step import Metrics, State, initial_state, train_step
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # The host reads a step's metrics only once this many later steps are queued, so that the devices
 # never wait for it. As many batches are kept ready.
@@ -82,7 +82,7 @@ class Loop:
         self.checkpoints = Checkpoints(folder.checkpoints, template, self.train)
         if found := hosts.load(self.checkpoints.resume, template):
             tree, self.progress = found[0], Progress(**found[1]["progress"])
-            log.info("Resuming from step %d.", self.progress.step)
+            logger.info("Resuming from step %d.", self.progress.step)
         else:
             state = self._start_from(self.layout.create(init, key))
             tree, self.progress = {"state": state, "carry": carry}, Progress()
@@ -101,7 +101,7 @@ class Loop:
             self._take_steps(batches, signals.agreed(received, self.parallel.layout, _AHEAD))
             hosts.on_first(self._settle)
         if number := max(hosts.on_each(lambda: received[0] if received else 0)):
-            log.warning("Saved step %d. Run the same command to resume.", self.progress.step)
+            logger.warning("Saved step %d. Run the same command to resume.", self.progress.step)
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _start_from(self, fresh: State) -> State:

@@ -1,6 +1,7 @@
 """Learning-rate schedules and optimisers, from `config.optimizer`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,14 @@ def schedule(config: ConfigDict) -> Callable[[jax.typing.ArrayLike], jax.Array]:
         return peak * jnp.where(step < warmup, step / warmup, decay(step - warmup))
 
     return rate
+
+
+def rescheduled(config: ConfigDict, history: list[dict[str, Any]]) -> list[int]:
+    """Returns the steps at which a resume changed the length of a decay that had begun."""
+    if config.optimizer.schedule not in ("linear", "cosine"):
+        return []
+    steps = (resume["step"] for resume in history if "train.steps" in resume["changes"])
+    return [step for step in steps if step > config.optimizer.warmup_steps]
 
 
 def optimizer(config: ConfigDict) -> optax.GradientTransformation:

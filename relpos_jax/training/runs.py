@@ -29,9 +29,9 @@ from relpos_jax.training.folder import (
     write_json,
 )
 from relpos_jax.training.loop import Loop
-from relpos_jax.training.optimizer import optimizer
+from relpos_jax.training.optimizer import optimizer, rescheduled
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Each field lies in [low, high).
 _RANGES = {
@@ -105,13 +105,18 @@ def train(
     with contextlib.ExitStack() as stack:
         try:
             if not hosts.on_first(_enter, folder, config, stack):
-                log.info("This run has finished. Raise train.steps to continue it.")
+                logger.info(
+                    "This run has finished: its scores are the stored ones, and no data is read. "
+                    "Raise train.steps to continue it."
+                )
                 return open_run(workdir, devices=devices)
             workspace.prepare(task, folder)
             loop = Loop(task, folder, parallel)
             hosts.on_first(folder.reopen, config, loop.progress.step)
             count, kind = len(parallel.layout.devices), parallel.layout.devices[0].device_kind
-            log.info("Training %s parameters on %d x %s.", f"{loop.parameter_count:,}", count, kind)
+            logger.info(
+                "Training %s parameters on %d x %s.", f"{loop.parameter_count:,}", count, kind
+            )
             loop.run()
             return _finish(loop)
         except OSError as error:
@@ -194,7 +199,7 @@ def _finish(loop: Loop) -> Run:
         loop.checkpoints.writer.wait()
 
     hosts.on_first(store_params, params)
-    log.info("Scoring the test data with the %s parameters.", selected["name"])
+    logger.info("Scoring the test data with the %s parameters.", selected["name"])
     params = parallel.layout.replicate(params)
     results = {
         **task.test(params, parallel),
@@ -208,6 +213,8 @@ def _finish(loop: Loop) -> Run:
 
     def store_results() -> dict[str, Any]:
         folder.check_claim()
+        if steps := rescheduled(task.config, read_json(folder.record)["history"]):
+            results["rescheduled_at"] = steps
         folder.upload(task)
         # Written last, since it marks the run as finished.
         write_json(folder.results, results)

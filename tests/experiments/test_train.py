@@ -17,6 +17,7 @@ from tests.tasks.translation.toy import configure
 from tests.training import toy
 
 COMMAND = [sys.executable, "-m", "experiments.train", "--config", toy.__file__]
+KILLS = int(os.environ.get("RELPOS_TEST_KILLS", "3"))
 
 
 def run(*flags, cwd=None):
@@ -33,6 +34,14 @@ def test_it_trains_in_a_folder_that_it_names_and_prints_the_scores(tmp_path):
     results = json.loads((folder / "results.json").read_text())
     assert f"test_loss: {results['test_loss']}" in done.stdout
     assert open_run(folder).config.seed == 4
+
+
+@pytest.mark.slow
+def test_a_run_whose_decay_was_stretched_says_so_beside_its_scores(tmp_path):
+    train(toy.configure({"optimizer.schedule": "linear"}, steps=4), tmp_path)
+    done = run("--workdir", tmp_path, "--config.optimizer.schedule=linear")
+    assert "Not the scores of one unbroken run: train.steps changed at step 4" in done.stdout
+    assert open_run(tmp_path).results["rescheduled_at"] == [4]
 
 
 def test_a_mistake_gives_one_line_and_no_folder(tmp_path):
@@ -101,15 +110,14 @@ def interrupt(flags, folder, number, delay):
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_kills_at_random_moments_lose_nothing(tmp_path):
-    kills = int(os.environ.get("RELPOS_TEST_KILLS", "3"))
     # With checkpoints this close together, most kills land inside one.
-    steps = 50 * (kills + 2)
+    steps = 50 * (KILLS + 2)
     settings = f"steps={steps} checkpoint_every=3 log_every=2 eval_every=7 average_last=3"
     flags = [f"--config.train.{setting}" for setting in settings.split()]
     flags += ["--config.data.carry=true", "--workdir"]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     delays = random.Random(0)
-    for _ in range(kills):
+    for _ in range(KILLS):
         status, _ = interrupt([*flags, broken], broken, signal.SIGKILL, delays.uniform(0, 0.3))
         assert status == -signal.SIGKILL
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -121,3 +129,39 @@ def test_kills_at_random_moments_lose_nothing(tmp_path):
     assert toy.logged(broken) == toy.logged(whole)
     assert open_run(broken).results["selected"] == open_run(whole).results["selected"]
     toy.assert_same(open_run(broken).params, open_run(whole).params)
+
+
+def work_for(seconds, config, folder):
+    """Runs the command, and kills it `seconds` after its imports. Returns how long it then ran."""
+    command = [*COMMAND[:-1], config, "--workdir", folder]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        process.stderr.readline()
+        start = time.monotonic()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+        process.kill()
+        errors = process.stderr.read()
+    assert process.returncode in (0, -signal.SIGKILL) and "damaged" not in errors, errors
+    return time.monotonic() - start
+
+
+@pytest.mark.slow
+def test_kills_while_a_translation_prepares_resumes_or_scores_lose_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    settings, config = configure(tmp_path, "shaw"), tmp_path / "pairs.py"
+    settings.model.dropout = 0.1
+    settings.train.update(steps=8, checkpoint_every=2, log_every=1)
+    header = "from ml_collections import ConfigDict\n"
+    config.write_text(f"{header}get_config = lambda: ConfigDict({settings.to_dict()})")
+    whole, broken = tmp_path / "whole", [tmp_path / "0"]
+    duration, moments = work_for(None, config, whole), random.Random(0)
+    for kill in range(1, KILLS + 1):
+        if (broken[-1] / "results.json").exists():
+            broken.append(tmp_path / str(kill))
+        # Later runs are quicker than the first, which compiled for them.
+        work_for(duration * moments.random() ** 3, config, broken[-1])
+    work_for(None, config, broken[-1])
+    for folder in broken:
+        assert toy.logged(folder) == toy.logged(whole)
+        for name in ("test.hypotheses.txt", "vocabulary.model"):
+            assert (folder / name).read_bytes() == (whole / name).read_bytes()

@@ -116,7 +116,12 @@ def change_checksum(checkpoint):
     file.write_text(json.dumps(metadata))
 
 
-@pytest.mark.parametrize("damage", [truncate_all, change_checksum])
+def change_step(checkpoint):
+    file = checkpoint / "_CHECKPOINT_METADATA"
+    file.write_text(file.read_text().replace('"step": 12', '"step": 13'))
+
+
+@pytest.mark.parametrize("damage", [truncate_all, change_checksum, change_step])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(unbroken, tmp_path, caplog, damage):
     crash(tmp_path, 13)
     damage(tmp_path / "checkpoints/12")

@@ -11,6 +11,7 @@ from relpos_jax import schemes
 from relpos_jax.errors import InputError
 from relpos_jax.training import check_config, checkpoints, open_run, train
 from relpos_jax.training.folder import Folder
+from relpos_jax.training.optimizer import rescheduled
 from tests.training import toy
 from tests.training.toy import assert_same, configure
 
@@ -80,6 +81,16 @@ def test_raising_steps_continues_and_is_recorded(finished):
     assert record["train"]["steps"] == 12
     [entry] = record["history"]
     assert (entry["step"], entry["changes"]) == (10, {"train.steps": "10 -> 12"})
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "expected"), [("linear", 2, [3]), ("cosine", 2, [3]), ("linear", 3, [])]
+)
+def test_a_change_of_steps_counts_once_a_decay_has_begun(schedule, warmup, expected):
+    config = configure({"optimizer.schedule": schedule, "optimizer.warmup_steps": warmup})
+    history = [{"step": 3, "changes": {"train.steps": "3 -> 10"}}, {"step": 5, "changes": {}}]
+    assert rescheduled(config, history) == expected
+    assert rescheduled(configure(), history) == []
 
 
 def test_a_run_from_before_a_field_or_scheme_existed_opens_and_continues(finished):
