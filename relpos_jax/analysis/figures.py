@@ -11,7 +11,7 @@ from relpos_jax.analysis import statistics
 from relpos_jax.analysis.outcomes import Arm
 from relpos_jax.errors import InputError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _TABLES = ("keys", "values", "bias")
 
@@ -99,7 +99,7 @@ def _learned_tables(arm: Arm) -> dict[str, np.ndarray]:
     try:
         params = training.open_run(arm.finished[0].folder.path).params
     except InputError as error:  # as for a scheme that only the sweep file registers
-        log.warning("warning: the tables of '%s' are not drawn. %s", arm.variant.title, error)
+        logger.warning("warning: the tables of '%s' are not drawn. %s", arm.variant.title, error)
         return {}
     found: dict[str, np.ndarray] = {}
     for path, table in jax.tree.leaves_with_path(params):

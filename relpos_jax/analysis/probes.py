@@ -14,6 +14,7 @@ from relpos_jax.data import text, vocabulary
 from relpos_jax.errors import InputError
 from relpos_jax.tasks.algorithmic import Algorithmic, outputs, preparation
 from relpos_jax.tasks.language_model import LanguageModel
+from relpos_jax.tasks.language_model.task import LOSSES_FORMAT
 from relpos_jax.tasks.translation import Translation
 from relpos_jax.training import Run
 
@@ -84,7 +85,10 @@ def _problems(task: Algorithmic, splits: list[str]) -> list[Probe]:
 
 
 def _segments(task: LanguageModel) -> list[Probe]:
-    with np.load(io.BytesIO((task.folder / "test.losses.npz").read_bytes())) as stored:
+    path = task.folder / "test.losses.npz"
+    with np.load(io.BytesIO(path.read_bytes())) as stored:
+        if stored["format"] != LOSSES_FORMAT:
+            raise InputError(f"{path} is not in format {LOSSES_FORMAT}. Upgrade relpos-jax.")
         ids, length = stored["tokens"].tolist(), task.config.data.segment_length
     return [Probe((ids[start : start + length],)) for start in range(0, len(ids), length)]
 

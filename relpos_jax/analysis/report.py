@@ -20,7 +20,7 @@ from relpos_jax.data import wmt
 from relpos_jax.sweeps.plan import Sweep
 from relpos_jax.tasks.translation import scores
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _METHOD = """\
 Each table's first row is its baseline. A ± gives a 95% interval over seeds: Student's for a score,
@@ -134,7 +134,9 @@ def _trained_with(arms: list[Arm], sweep: str) -> str:
     code = sorted({label for arm in arms for run in arm.finished for label in run.code})
     if len(code) < 2:
         return "".join(f"Trained with {label}." for label in code)
-    log.warning("warning: %s compares runs of different code. results.csv lists it by run.", sweep)
+    logger.warning(
+        "warning: %s compares runs of different code. results.csv lists it by run.", sweep
+    )
     return f"**These runs were trained with different code:** {'; '.join(code)}."
 
 

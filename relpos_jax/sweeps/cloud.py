@@ -15,7 +15,7 @@ from pathlib import Path
 from relpos_jax.errors import InputError, RunError
 from relpos_jax.sweeps.launch import Job
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _BUNDLE = "relpos.bundle"
 # uv brings its own Python, since the VM's may be too old.
@@ -109,7 +109,7 @@ class Launch:
                 self._release()
 
     def _finishes(self, job: Job, folder: Path) -> bool:
-        log.info("Training %s in %s", job.title, job.folder)
+        logger.info("Training %s in %s", job.title, job.folder)
         while not _succeeds(self._train(job)):
             if not self._is_preempted():
                 return False
@@ -144,7 +144,7 @@ class Launch:
         lost = f"{self.name} is {state or 'gone'}."
         if not self.spot:
             raise RunError(f"{lost} Run the same command to resume on a new slice.")
-        log.warning("%s Replacing it.", lost)
+        logger.warning("%s Replacing it.", lost)
         return True
 
     def _state(self) -> str | None:
@@ -190,7 +190,7 @@ class Launch:
 
 
 def _succeeds(command: Sequence[str]) -> bool:
-    log.info("$ %s", shlex.join(command))
+    logger.info("$ %s", shlex.join(command))
     return subprocess.run(command).returncode == 0
 
 

@@ -21,7 +21,7 @@ from relpos_jax.sweeps.plan import Sweep
 from relpos_jax.sweeps.slots import Slot
 from relpos_jax.training import buckets
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,14 +71,14 @@ def run(todo: Sequence[Job], slots: Sequence[Slot]) -> list[Job]:
             with starting:
                 if stopping.is_set():
                     return False
-                log.info("Training %s in %s", job.title, job.folder)
+                logger.info("Training %s in %s", job.title, job.folder)
                 output = stack.enter_context(_appending(job.log))
                 started.append(process := _start(job, slot, output))
             if (status := process.wait()) < 0 and not stopping.is_set():
                 # It could not say so itself, as when the kernel has run out of memory.
                 output.write(f"\nKilled by signal {-status}. Did memory run out?\n".encode())
         if not stopping.is_set():
-            log.info("%s %s", "FAILED:" if status else "Finished", job.title)
+            logger.info("%s %s", "FAILED:" if status else "Finished", job.title)
         return status == 0
 
     with ThreadPoolExecutor(len(slots)) as threads:

@@ -24,7 +24,7 @@ from relpos_jax.tasks.language_model.contexts import Context
 logger = logging.getLogger(__name__)
 
 _PREFIXES = {"valid": "valid_", "test": ""}
-_LOSSES_FORMAT = 1
+LOSSES_FORMAT = 1
 
 
 class LanguageModel(Task):
@@ -106,7 +106,7 @@ class LanguageModel(Task):
                 results[f"{prefix}perplexity_{name}"] = score
             arrays: dict[str, Any] = {name: losses[c] for name, c in named.items() if c in losses}
             file = io.BytesIO()
-            np.savez(file, format=_LOSSES_FORMAT, tokens=self._data.streams[split], **arrays)
+            np.savez(file, format=LOSSES_FORMAT, tokens=self._data.streams[split], **arrays)
             atomic.write(self.folder / f"{split}.losses.npz", file.getvalue())
         return {
             **results,
