@@ -94,6 +94,7 @@ def template(data_dir, tmp_path_factory):
     for name, source in USERS_FILES.items():
         copy_start(data_dir / source, folder / name)
     (folder / "tests").symlink_to(ROOT / "tests")  # for the shell to expand patterns in
+    shutil.copytree(ROOT / "docs", folder / "docs")
     (folder / ".venv/bin").mkdir(parents=True)
     (folder / ".venv/bin/activate").touch()
     # `relpos tpu` sends a clone, and must find nothing uncommitted in it.
