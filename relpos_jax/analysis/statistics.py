@@ -55,8 +55,8 @@ def paired_bootstrap(
     hypotheses: list[str], baseline: list[str], references: list[str], bleu: BLEU
 ) -> float:
     """The p-value of `sacrebleu --paired-bs`, with 1,000 resamples."""
-    if hypotheses == baseline:
-        return 1.0  # sacreBLEU would find a difference of zero highly significant.
+    if len({bleu.corpus_score(lines, [references]).score for lines in (hypotheses, baseline)}) == 1:
+        return 1.0  # sacreBLEU may find a difference of zero highly significant.
     systems: list[tuple[str, Sequence[str]]] = [("baseline", baseline), ("system", hypotheses)]
     _, scores = PairedTest(systems, {"BLEU": bleu}, [references], "bs", n_samples=1000)()
     return float(scores["BLEU"][1].p_value)  # type: ignore[union-attr, arg-type]

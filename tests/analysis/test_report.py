@@ -101,9 +101,8 @@ def test_the_bootstrap_of_compound_split_bleu_sees_inside_compounds(tmp_path, mo
     # As whole words both are wrong, but the second has half of the compound.
     texts = {name: [f"{line} {name}" for line in REFERENCES] for name in ("x-y", "Nord-y")}
     sweeps = two_variants(tmp_path, texts, [f"{line} Nord-Ost" for line in REFERENCES])
-    assert "| too few seeds | 0.001 |" in report.write(
-        sweeps, tmp_path, tmp_path, "compound_split_bleu"
-    )
+    for metric, p in {"compound_split_bleu": "0.001", "bleu": "1.000"}.items():
+        assert f"| too few seeds | {p} |" in report.write(sweeps, tmp_path, tmp_path, metric)
 
 
 def test_runs_of_different_code_are_not_compared_in_silence(tmp_path, monkeypatch, caplog):

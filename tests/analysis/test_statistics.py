@@ -47,6 +47,8 @@ def test_the_bootstrap_is_the_sacrebleu_commands(tmp_path):
     p = statistics.paired_bootstrap(*texts.values(), bleu)
     assert 0.002 < p == json.loads(output)[1]["BLEU"]["p_value"]
     assert statistics.paired_bootstrap(texts["system"], texts["system"], noisy(0, 0), bleu) == 1
+    other_mistakes = [line.replace("x", "y") for line in texts["system"]]
+    assert statistics.paired_bootstrap(texts["system"], other_mistakes, noisy(0, 0), bleu) == 1
 
 
 def test_length_groups_hold_every_sentence_once():
