@@ -76,21 +76,30 @@ def read_table(path: epath.Path, source: str, target: str, encoding: str = "utf-
         )
     if skip == len(rows):
         raise InputError(f"{path} is empty but for its header. Add at least one pair.")
+    head = rows[skip - 1] if skip else []
+    fewest = text.count_filled(head) or width
     for index in range(skip, len(rows)):
         if not lines[index].strip():
             rows[index] = [""] * width
-        elif skip and rows[index] == rows[skip - 1]:
-            raise InputError(f"{path}, line {index + 1}: the header is repeated. Delete this line.")
         # Spreadsheets add empty columns on the right.
-        elif len(rows[index]) < width or any(map(str.strip, rows[index][width:])):
+        elif len(rows[index]) < fewest or any(map(str.strip, rows[index][width:])):
             raise InputError(
                 f"{path}, line {index + 1}: expected {width} tab-separated columns but found "
                 f"{len(rows[index])} in {lines[index][:60]!r}. Put one pair on each line, "
                 "with no tab or line break inside a sentence. Further columns need a header that "
                 f"names {source} and {target}."
             )
+        elif head and _names(rows[index], columns) == _names(head, columns):
+            raise InputError(
+                f"{path}, line {index + 1}: the header is repeated. Check that the columns below "
+                "it are in the same order as those above, and delete this line."
+            )
     sources, targets = ([row[column] for row in rows[skip:]] for column in columns)
     return Pairs(sources, targets, str(path), str(path), first_line=1 + skip)
+
+
+def _names(row: list[str], columns: list[int]) -> set[str]:
+    return {row[column].strip().lower() for column in columns}
 
 
 def _header(rows: list[list[str]], source: str, target: str) -> tuple[int, int, list[int]]:
@@ -99,8 +108,7 @@ def _header(rows: list[list[str]], source: str, target: str) -> tuple[int, int, 
         cells = [cell.strip().lower() for cell in row]
         for names in [(source.lower(), target.lower()), ("source", "target")]:
             if names[0] != names[1] and set(names) <= set(cells):
-                width = text.count_filled(cells)
-                return number, width, [cells.index(name) for name in names]
+                return number, len(cells), [cells.index(name) for name in names]
         # A title may stand above the header, but a pair may not.
         if sum(map(bool, cells)) > 1:
             break

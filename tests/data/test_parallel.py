@@ -48,7 +48,7 @@ def test_the_missing_side_is_named(read):
         "en\tde\na\tA\nb\tB",
         "DE\tEN\nA\ta\nB\tb\n",
         "a\tA\t\r\nb\tB\t\r\n\t\t\r\n",
-        "en\tde\tnote\t\na\tA\t\nb\tB\tsure\t\n",
+        "en\tde\tnote\t\na\tA\t\nb\tB\tsure\tunnamed\n",
         "My title\t\n\nid\tde\ten\n1\tA\ta\n2\tB\tb\n",
     ],
 )
@@ -92,7 +92,7 @@ def test_tables_read_the_same_however_they_are_quoted(tmp_path_factory, rows, qu
         ("a\tA\n\nb\tB\tC\n", "line 3: .* found 3.* header that names en and de"),
         ("en\tfr\na\tA\n", "line 1: .* looks like a header, since it names en"),
         ("id\ten\tde\tnote\na\tA\tsure\n", "line 2: expected 4 .* found 3"),
-        ("en\tde\na\tA\nen\tde\nb\tB\n", "line 3: the header is repeated"),
+        ("en\tde\na\tA\nDE\tEN\t\nB\tb\n", "line 3: the header is repeated"),
         ("en\tde\n", "empty but for its header"),
     ],
 )
