@@ -109,10 +109,10 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             edges=edges,
             causal=causal,
             cache=cache,
-            return_weights=sow_weights,
+            return_weights=bool(sow_weights),
             dropout_rate=self.dropout_rate if dropping else 0.0,
             dropout_key=dropout_rng,
-            broadcast_dropout=self.broadcast_dropout,
+            broadcast_dropout=bool(self.broadcast_dropout),
             precision=self.precision,
         )
         self._store(updates)

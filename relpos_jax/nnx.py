@@ -115,12 +115,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             per_token=per_token,
             mask=mask,
             edges=edges,
-            causal=causal or is_causal,
+            causal=causal or bool(is_causal),
             cache=self._cache() if self._flag("decode", decode) else None,
-            return_weights=sow_weights,
+            return_weights=bool(sow_weights),
             dropout_rate=self.dropout_rate if dropping else 0.0,
             dropout_key=self._dropout_key(rngs) if dropping else None,
-            broadcast_dropout=self.broadcast_dropout,
+            broadcast_dropout=bool(self.broadcast_dropout),
             precision=self.precision,
         )
         for name, value in updates.items():
