@@ -132,17 +132,16 @@ def test_kills_at_random_moments_lose_nothing(tmp_path):
 
 
 def work_for(seconds, config, folder):
-    """Runs the command, and kills it `seconds` after its imports. Returns how long it then ran."""
+    """Runs the command, and kills it `seconds` after its imports. Says whether it was killed."""
     command = [*COMMAND[:-1], config, "--workdir", folder]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         process.stderr.readline()
-        start = time.monotonic()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(seconds)
         process.kill()
         errors = process.stderr.read()
     assert process.returncode in (0, -signal.SIGKILL) and "damaged" not in errors, errors
-    return time.monotonic() - start
+    return process.returncode != 0
 
 
 @pytest.mark.slow
@@ -154,12 +153,14 @@ def test_kills_while_a_translation_prepares_resumes_or_scores_lose_nothing(tmp_p
     header = "from ml_collections import ConfigDict\n"
     config.write_text(f"{header}get_config = lambda: ConfigDict({settings.to_dict()})")
     whole, broken = tmp_path / "whole", [tmp_path / "0"]
-    duration, moments = work_for(None, config, whole), random.Random(0)
-    for kill in range(1, KILLS + 1):
+    start = time.monotonic()
+    work_for(None, config, whole)
+    duration, moments, kills = time.monotonic() - start, random.Random(1), 0
+    while kills < KILLS:
         if (broken[-1] / "results.json").exists():
-            broken.append(tmp_path / str(kill))
+            broken.append(tmp_path / str(len(broken)))
         # Later runs are quicker than the first, which compiled for them.
-        work_for(duration * moments.random() ** 3, config, broken[-1])
+        kills += work_for(duration * moments.random() ** 2 / 2, config, broken[-1])
     work_for(None, config, broken[-1])
     for folder in broken:
         assert toy.logged(folder) == toy.logged(whole)
