@@ -1,4 +1,4 @@
-"""Absolute positions, relative ones, or both? On Multi30k.
+"""Absolute positions, relative ones, or both? On Multi30k (test2016).
 
 The published scores are those of Table 1 in Shaw et al. 2018: a base model of 6 + 6 layers of
 width 512, trained on WMT14 (4.5 million pairs for German, 36 million for French) and scored on

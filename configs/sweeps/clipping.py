@@ -1,4 +1,4 @@
-"""How far should Shaw attention see? The clipping distance k, on Multi30k English-German.
+"""How far should Shaw attention see? The clip k, on Multi30k English-German (test2016).
 
 The published scores are those of Table 2 in Shaw et al. 2018: a base model of 6 + 6 layers of
 width 512, trained on 4.5 million WMT14 English-German pairs and scored on newstest2013.

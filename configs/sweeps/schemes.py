@@ -1,4 +1,4 @@
-"""Eight position schemes with their default options, on Multi30k English-German."""
+"""Eight position schemes with their default options, on Multi30k English-German (test2016)."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Should heads or layers share Shaw's tables? On Multi30k English-German."""
+"""Should heads or layers share Shaw's tables? On Multi30k English-German (test2016)."""
 
 from collections.abc import Callable
 
