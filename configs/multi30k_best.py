@@ -1,4 +1,4 @@
-"""The highest Multi30k score that two hours buy, on the lower-cased, tokenised text of papers."""
+"""Our best Multi30k recipe, on the lower-cased, tokenised text that most papers score."""
 
 from ml_collections import ConfigDict
 
