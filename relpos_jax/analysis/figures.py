@@ -88,6 +88,7 @@ def tables(arms: list[Arm]) -> Figure | None:
             shown, across = (table, "head") if table.ndim == 2 else (table[:, 0], "channel")
             limit = np.abs(shown).max() or 1
             image = axes.imshow(shown.T, "RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+            image.set_interpolation("nearest")
             figure.colorbar(image)
             axes.set_title(f"{name}\n{title}", fontsize=9)
             axes.set(xlabel="row", ylabel=across)
