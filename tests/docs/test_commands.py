@@ -89,8 +89,8 @@ def template(data_dir, tmp_path_factory):
     for name, family in MODELS.items():
         tiny.write(folder / name, family, n_positions=1024, max_position_embeddings=1026)
     for name in DATA_SETS:
-        for file in (data_dir / name).glob("*.*"):
-            copy_start(file, folder / "data" / name / file.name.removesuffix(".gz"))
+        for file in [*(data_dir / name).glob("*.*"), *(data_dir / name).glob("tok/*")]:
+            copy_start(file, folder / "data" / str(file.relative_to(data_dir)).removesuffix(".gz"))
     for name, source in USERS_FILES.items():
         copy_start(data_dir / source, folder / name)
     (folder / "tests").symlink_to(ROOT / "tests")  # for the shell to expand patterns in
@@ -122,6 +122,9 @@ def run(script, folder):
         RELPOS_DATA_DIR=str(folder / "data"),
         XDG_CACHE_HOME=str(folder / "cache"),
         HF_HUB_OFFLINE="1",
+        # A data set that lacks a stand-in must fail here, and not be downloaded.
+        https_proxy=f"http://127.0.0.1:{port}",
+        no_proxy="127.0.0.1,localhost",
         JAX_NUM_CPU_DEVICES="1",
         # `--distributed` finds an Open MPI job of one process, and so asks no cloud.
         OMPI_MCA_orte_hnp_uri="0.0;tcp://127.0.0.1:0",
