@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from sacrebleu.metrics import BLEU
-from sacrebleu.significance import PairedTest
+from sacrebleu.significance import PairedTest, Result
 from scipy import stats
 
 from relpos_jax.tasks.translation.scores import bleu_metric
@@ -55,11 +56,12 @@ def paired_bootstrap(
     hypotheses: list[str], baseline: list[str], references: list[str], bleu: BLEU
 ) -> float:
     """The p-value of `sacrebleu --paired-bs`, with 1,000 resamples."""
-    if len({bleu.corpus_score(lines, [references]).score for lines in (hypotheses, baseline)}) == 1:
-        return 1.0  # sacreBLEU may find a difference of zero highly significant.
     systems: list[tuple[str, Sequence[str]]] = [("baseline", baseline), ("system", hypotheses)]
     _, scores = PairedTest(systems, {"BLEU": bleu}, [references], "bs", n_samples=1000)()
-    return float(scores["BLEU"][1].p_value)  # type: ignore[union-attr, arg-type]
+    theirs, ours = cast(list[Result], scores["BLEU"])
+    if ours.score == theirs.score:
+        return 1.0  # sacreBLEU may find a difference of zero highly significant.
+    return float(cast(float, ours.p_value))
 
 
 def bleu_by_length(

@@ -78,6 +78,7 @@ def read_table(path: epath.Path, source: str, target: str, encoding: str = "utf-
         raise InputError(f"{path} is empty but for its header. Add at least one pair.")
     head = rows[skip - 1] if skip else []
     fewest = text.count_filled(head) or width
+    sides = _names(head, columns) if head else None
     for index in range(skip, len(rows)):
         if not lines[index].strip():
             rows[index] = [""] * width
@@ -89,7 +90,7 @@ def read_table(path: epath.Path, source: str, target: str, encoding: str = "utf-
                 "with no tab or line break inside a sentence. Further columns need a header that "
                 f"names {source} and {target}."
             )
-        elif head and _names(rows[index], columns) == _names(head, columns):
+        elif sides and _names(rows[index], columns) == sides:
             raise InputError(
                 f"{path}, line {index + 1}: the header is repeated. Check that the columns below "
                 "it are in the same order as those above, and delete this line."
