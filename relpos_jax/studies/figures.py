@@ -14,6 +14,7 @@ from relpos_jax.studies.outcomes import Arm
 logger = logging.getLogger(__name__)
 
 _TABLES = ("keys", "values", "bias")
+_COLOURS = (*(f"C{index}" for index in range(10)), "black", "gold", "navy", "lime")
 
 
 def scores(arms: list[Arm], metric: str) -> Figure | None:
@@ -111,4 +112,4 @@ def _learned_tables(arm: Arm) -> dict[str, np.ndarray]:
 
 
 def colour(row: int) -> str:
-    return f"C{row % 10}"
+    return _COLOURS[row % len(_COLOURS)]

@@ -17,7 +17,7 @@ from relpos_jax.metrics import intervals
 from relpos_jax.metrics import translation as scores
 from relpos_jax.metrics.intervals import Estimate
 from relpos_jax.metrics.tables import markdown, plain
-from relpos_jax.studies import figures, lengths, origins, outcomes
+from relpos_jax.studies import figures, lengths, origins, outcomes, ranks
 from relpos_jax.studies.outcomes import Arm, Outcome
 from relpos_jax.studies.rescoring import Scores
 from relpos_jax.sweeps.plan import Sweep
@@ -61,11 +61,11 @@ def write(
             origins.check_one_test_set(arms)
             outcomes.check_comparable(arms, outcomes.metric(arms, metric))
         if studied := lengths.studied(groups):
-            ranks = list(map(markdown, lengths.rankings(studied)))
-            printed += [f"{sweep.name}: mean reciprocal rank\n\n{table}" for table in ranks]
-            parts += ranks
+            for title, ranked in ranks.tables(studied).items():
+                printed += [f"{sweep.name}: {title}", markdown(ranked)]
+                parts += [f"**{plain(title)}**", markdown(ranked)]
             parts += _save({"accuracy_by_length": lengths.figure(studied)}, output, sweep.name)
-            method = [_METHOD, lengths.METHOD]
+            method = [_METHOD, lengths.METHOD, ranks.METHOD]
         for number, (group, arms) in enumerate(groups.items(), 1):
             name, translates = outcomes.metric(arms, metric), outcomes.translates(arms)
             bootstrap = translates and name in ("bleu", "compound_split_bleu")

@@ -1,14 +1,16 @@
 """The length report on run folders made up here, whose right numbers are known."""
 
+import runpy
 import sys
 
 import pytest
 from etils import epath
 
 from experiments import report as command
+from relpos_jax import config
 from relpos_jax.errors import InputError
 from relpos_jax.storage import remote, versioned
-from relpos_jax.studies import collection, figures, lengths, outcomes, report
+from relpos_jax.studies import collection, figures, lengths, outcomes, ranks, report
 from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.training.folder import Folder
 from tests.tables import unpadded
@@ -40,19 +42,69 @@ def sweep(tmp_path):
     return Sweep("mine", "", [Variant(s, "copy", None, {}, runs[s]) for s in SCHEMES], {})
 
 
+def cells(rows):
+    return [[cell for cell in row.values() if cell] for row in rows]
+
+
 def test_ties_share_their_ranks_and_only_whole_contests_count(sweep, tmp_path):
-    [rows] = lengths.rankings(outcomes.groups(sweep, tmp_path))
-    # Ranks: 1, 2.5, 2.5, 4, 5.5, 5.5 and 4.5, 2, 1, 4.5, 4.5, 4.5.
-    # Of the paper's five: 1.5, 1.5, 3, 4.5, 4.5 and 2, 1, 4, 4, 4.
-    assert list(rows[0])[1:3] == ["MRR, all 2", "MRR, the 1 learnt"]
-    assert [list(row.values()) for row in rows] == [
-        ["t5", "0.70", "0.40", "0.83", "0.55", "0"],
-        ["shaw", "0.61", "1.00", "", "", "0"],
-        ["none", "0.45", "0.40", "0.58", "0.69", "0"],
-        ["alibi", "0.24", "0.25", "0.29", "0.50", "0"],
-        ["rope", "0.20", "0.18", "0.24", "0.33", "1"],
-        ["sinusoidal", "0.20", "0.18", "0.24", "0.22", "0"],
+    tables = ranks.tables(outcomes.groups(sweep, tmp_path))
+    assert list(tables) == [
+        "The paper's five schemes, ranked on copy",
+        "All variants, ranked on copy",
     ]
+    five, every = tables.values()
+    assert list(every[0])[1:4] == ["mean rank", "MRR, all 2", "MRR, the 1 learnt"]
+    # Ranks: 1, 2.5, 2.5, 4, 5.5, 5.5 and 4.5, 2, 1, 4.5, 4.5, 4.5.
+    # Two values' margin is 12.706 times half their difference.
+    assert cells(every) == [
+        ["t5", "1.75 ± 9.53", "0.70 ± 3.81", "0.40", "0"],
+        ["shaw", "2.75 ± 22.24", "0.61 ± 4.94", "1.00", "0"],
+        ["none", "2.25 ± 3.18", "0.45 ± 0.64", "0.40", "0"],
+        ["alibi", "4.25 ± 3.18", "0.24 ± 0.18", "0.25", "0"],
+        ["rope", "5.00 ± 6.35", "0.20 ± 0.26", "0.18", "1"],
+        ["sinusoidal", "5.00 ± 6.35", "0.20 ± 0.26", "0.18", "0"],
+    ]
+    # Ranks: 1.5, 1.5, 3, 4.5, 4.5 and 2, 1, 4, 4, 4.
+    assert cells(five) == [
+        ["t5", "1.25 ± 3.18", "0.83 ± 2.12", "0.67", "0.55", "0"],
+        ["none", "1.75 ± 3.18", "0.58 ± 1.06", "0.67", "0.69", "0"],
+        ["alibi", "3.50 ± 6.35", "0.29 ± 0.53", "0.33", "0.50", "0"],
+        ["rope", "4.25 ± 3.18", "0.24 ± 0.18", "0.22", "0.33", "1"],
+        ["sinusoidal", "4.25 ± 3.18", "0.24 ± 0.18", "0.22", "0.22", "0"],
+    ]
+
+
+def test_the_bundled_study_ranks_every_clip_with_intervals_over_seeds(tmp_path):
+    variants = []
+
+    def add(changes, name, group):
+        runs = {str(seed): f"{group} {name} {seed}" for seed in range(3)}
+        variants.append(Variant(name, group, None, changes, runs))
+        for seed, run in runs.items():
+            # Clip 4 is first and clip 2 second, but for the last seed on two of the problems.
+            second = 1 if seed == "2" and group in ("copy", "scan") else 0.8
+            unseen = {"shaw, clip 4": 0.9, "shaw, clip 2": second, "none": 0.5}.get(name, 0)
+            store(Folder(tmp_path / "runs" / run), 1, unseen)
+
+    def ranked():
+        groups = outcomes.groups(Sweep("mine", "", variants, {}), tmp_path)
+        assert len(set(map(figures.colour, range(len(groups["copy"]))))) == 11
+        return map(cells, ranks.tables(groups).values())
+
+    runpy.run_path(str(config.find("sweeps/length_short")))["sweep"](add)
+    five, every = ranked()
+    assert five[0] == ["none", "1.00 ± 0.00", "1.00 ± 0.00", "0.69", "0"]
+    # Clip 4's mean ranks are 1, 1 and 1.5. Their standard error is 1/6, and t is 4.303.
+    assert every[:2] == [
+        ["shaw, clip 4", "1.17 ± 0.72", "0.92 ± 0.36", "0"],
+        ["shaw, clip 2", "1.83 ± 0.72", "0.58 ± 0.36", "0"],
+    ]
+    assert {"shaw, clip 16", "fire", "forgetting", "inkling"} < {row[0] for row in every}
+
+    # The seeds' means are now over different problems. The paper's five are still complete.
+    Folder(tmp_path / "runs/scan fire 2").results.unlink()
+    again, every = ranked()
+    assert (again, every[0]) == (five, ["shaw, clip 4", "1.09", "0.95", "0"])
 
 
 @pytest.mark.slow
@@ -72,7 +124,7 @@ def test_the_report_marks_seen_lengths_and_flags_runs(sweep, tmp_path, monkeypat
         text
     )
     assert text.count("**seed") == 1
-    assert "| t5 | 0.70 |" in text
+    assert "| t5 | 1.75 ± 9.53 | 0.70 ± 3.81 |" in text
     assert (tmp_path / "mine_accuracy_by_length.png").exists()
 
     store(Folder(tmp_path / "runs/t50"), 1, 1, "other")
