@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax import checks
-from relpos_jax.core import arguments, backends, meshes, ring, token_terms
+from relpos_jax.core import arguments, backends, far_keys, meshes, ring, token_terms
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
-from relpos_jax.core.inputs import AttentionInputs, Pairs
+from relpos_jax.core.inputs import Attended, AttentionInputs, Pairs
 from relpos_jax.core.places import Places, consecutive_rows, with_defaults
 from relpos_jax.core.positions import Consecutive
 from relpos_jax.core.products import wide
@@ -230,18 +230,28 @@ def _attend(
         precision,
         return_weights,
     )
-    inputs = token_terms.fold(inputs, factor)
-    consecutive = cache is None and _slots_serve(inputs, *ordered)
-    if isinstance(consecutive, jax.core.Tracer):
-        rows = consecutive.reshape(-1, 1, 1, 1)
-        inputs = inputs.replace(pairs=inputs.pairs.replace(consecutive_rows=rows))
-    elif np.all(consecutive):
-        inputs = inputs.with_slot_offsets()
-    backends.check(implementation, inputs, by_part)
-    if sequence_axis is None:
-        out, _, weights = backends.attend(implementation, meshes.vary_alike(inputs))
+
+    def by_backend(inputs: AttentionInputs) -> Attended:
+        inputs = token_terms.fold(far_keys.as_score(inputs), factor)
+        consecutive = cache is None and _slots_serve(inputs, *ordered)
+        if isinstance(consecutive, jax.core.Tracer):
+            rows = consecutive.reshape(-1, 1, 1, 1)
+            inputs = inputs.replace(pairs=inputs.pairs.replace(consecutive_rows=rows))
+        elif np.all(consecutive):
+            inputs = inputs.with_slot_offsets()
+        backends.check(implementation, inputs, by_part)
+        if sequence_axis is not None:
+            return ring.attend(implementation, inputs, sequence_axis)
+        return backends.attend(implementation, meshes.vary_alike(inputs))
+
+    def split(inputs: AttentionInputs) -> Attended:
+        return far_keys.attend(meshes.vary_alike(inputs))
+
+    splits = cache is None and far_keys.can_split(implementation, inputs) and _consecutive(*ordered)
+    if isinstance(splits, jax.core.Tracer):
+        out, _, weights = jax.lax.cond(splits.all(), split, by_backend, inputs)
     else:
-        out, _, weights = ring.attend(implementation, inputs, sequence_axis)
+        out, _, weights = (split if np.all(splits) else by_backend)(inputs)
     for per_query in valid:
         out = checks.poison(out, per_query[:, :, None, None])
         if weights is not None:
@@ -253,8 +263,11 @@ def _slots_serve(inputs: AttentionInputs, queries: Places, keys: Places) -> Any:
     """Whether the terms may take their offsets from the slots: for all rows, or for each."""
     clips = [tables.clip for tables in inputs.terms.tables]
     reads_offsets = inputs.terms.slopes is not None or any(clips) or inputs.pairs.window
-    promised = queries.consecutive and keys.consecutive
-    return promised or not reads_offsets or consecutive_rows(queries, keys)
+    return not reads_offsets or _consecutive(queries, keys)
+
+
+def _consecutive(queries: Places, keys: Places) -> Any:
+    return (queries.consecutive and keys.consecutive) or consecutive_rows(queries, keys)
 
 
 def _spread(of_queries: Any, of_keys: Any) -> tuple[Any, Any]:

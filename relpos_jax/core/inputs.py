@@ -153,3 +153,9 @@ class Attended(NamedTuple):
     """Of each query's logits; `FLOOR` if it sees no key."""
     weights: Logits | None = None
     """Before dropout, if asked for."""
+
+    def merge(self, other: "Attended") -> "Attended":
+        # Unlike differences from the merged log-sum-exp, these add up to 1 however large it is.
+        lead = (self.log_sum_exp - other.log_sum_exp).swapaxes(1, 2)[..., None]
+        out = jax.nn.sigmoid(lead) * self.out + jax.nn.sigmoid(-lead) * other.out
+        return Attended(out, jnp.logaddexp(self.log_sum_exp, other.log_sum_exp))

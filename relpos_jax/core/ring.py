@@ -102,9 +102,7 @@ def _forward(implementation: str, axis: str, inputs: AttentionInputs) -> tuple[A
     def stop(_: Any, state: tuple[Attended, Keys]) -> tuple[Attended, Keys]:
         earlier, keys = state
         part = backends.attend(implementation, keys.into(inputs))
-        log_sum_exp = jnp.logaddexp(earlier.log_sum_exp, part.log_sum_exp)
-        out = _share(earlier, log_sum_exp) * earlier.out + _share(part, log_sum_exp) * part.out
-        return Attended(out, log_sum_exp), keys.passed_on(axis)
+        return earlier.merge(part), keys.passed_on(axis)
 
     batch, length, heads, _ = inputs.q.shape
     nothing = Attended(

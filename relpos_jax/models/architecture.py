@@ -17,10 +17,14 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "tanh": jax.nn.tanh,
 }
 
 ADJUSTABLE = ("dropout", "attention_dropout", "dtype", "remat", "implementation")
 """The options that leave the weights' meaning alone."""
+
+_CONVENTIONS = ("rms_norm", "gated_mlp", "biases", "tied")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +33,13 @@ class Architecture:
 
     `num_layers` counts the layers of each stack. `num_kv_heads` groups the query heads; by default
     each has its own keys and values. `dropout` acts on the embeddings and on each sublayer's
-    output. `dtype` is the type of activations: parameters and logits are always float32. `remat`
+    output. `dtype` is the type of activations: new parameters and logits are float32. `remat`
     recomputes each layer in the backward pass, to save memory. `conventions` are an imported
     model's. `decoder_position` is the scheme of an encoder-decoder's decoder, if it has its own.
+
+    The last four options override those conventions. Unless one is given, a model has LayerNorm
+    and not `rms_norm`, no `gated_mlp`, `biases` in its projections, and logits `tied` to the table
+    of its inputs. Llama's layers have the opposite of each, and `activation="silu"`.
 
     >>> from relpos_jax import Shaw
     >>> Architecture(vocab_size=1000, position=Shaw(clip=16), features=256, num_heads=4).head_dim
@@ -55,6 +63,10 @@ class Architecture:
     dtype: str = "float32"
     remat: bool = False
     implementation: str = "auto"
+    rms_norm: bool | None = None
+    gated_mlp: bool | None = None
+    biases: bool | None = None
+    tied: bool | None = None
 
     def __post_init__(self) -> None:
         _check_scheme("position", self.position)
@@ -70,6 +82,8 @@ class Architecture:
                 )
         if not isinstance(self.conventions, Conventions):
             raise InputError(f"conventions is {self.conventions!r}; give sizes by keyword.")
+        given = {x: getattr(self, x) for x in _CONVENTIONS if getattr(self, x) is not None}
+        object.__setattr__(self, "conventions", dataclasses.replace(self.conventions, **given))
         if self.features % self.num_heads and not self.conventions.head_dim:
             raise InputError(
                 f"features is {self.features}; give a multiple of num_heads, {self.num_heads}."
@@ -93,6 +107,11 @@ class Architecture:
     @property
     def head_dim(self) -> int:
         return self.conventions.head_dim or self.features // self.num_heads
+
+    @property
+    def attention_scale(self) -> float:
+        width = self.head_dim if self.conventions.scale_attention else 1
+        return (width * self.conventions.scaled_terms) ** -0.5
 
     @property
     def kv_heads(self) -> int:

@@ -37,8 +37,10 @@ class Source(struct.PyTreeNode):
     segment_ids: jax.Array
 
 
-def dense(arch: Architecture, *features: int, num_axes: int = 1) -> Linear:
-    return Linear(features, num_axes, arch.conventions.biases, arch.dtype)
+def dense(
+    arch: Architecture, *features: int, num_axes: int = 1, bias: bool | None = None
+) -> Linear:
+    return Linear(features, num_axes, arch.conventions.biases if bias is None else bias, arch.dtype)
 
 
 def norm(arch: Architecture) -> nn.Module:
@@ -60,14 +62,17 @@ class Attention(nn.Module):
     arch: Architecture
 
     def setup(self) -> None:
-        arch = self.arch
-        self.query = dense(arch, arch.num_heads, arch.head_dim)
-        self.key = dense(arch, arch.kv_heads, arch.head_dim)
-        self.value = dense(arch, arch.kv_heads, arch.head_dim)
-        self.out = dense(arch, arch.features, num_axes=2)
+        arch, conventions = self.arch, self.arch.conventions
+        self.query = dense(arch, arch.num_heads, arch.head_dim, bias=conventions.qkv_bias)
+        self.key = dense(arch, arch.kv_heads, arch.head_dim, bias=conventions.qkv_bias)
+        self.value = dense(arch, arch.kv_heads, arch.head_dim, bias=conventions.qkv_bias)
+        self.out = dense(arch, arch.features, num_axes=2, bias=conventions.out_bias)
+        self.query_norm, self.key_norm = (
+            norm(arch) if conventions.query_key_norm else jnp.asarray for _ in range(2)
+        )
 
     def project(self, x: Hidden) -> tuple[jax.Array, jax.Array]:
-        return self.key(x), self.value(x)
+        return self.key_norm(self.key(x)), self.value(x)
 
     def __call__(
         self, x: Hidden, k: jax.Array, v: jax.Array, seeds: DropoutSeeds | None, **options: Any
@@ -77,10 +82,10 @@ class Attention(nn.Module):
         if implementation.startswith(("pallas", "cudnn")) and options.get("cache") is not None:
             implementation = "auto"  # As documented: the kernel trains, and cannot decode.
         result = attention(
-            self.query(x),
+            self.query_norm(self.query(x)),
             k,
             v,
-            scale=None if self.arch.conventions.scale_attention else 1.0,
+            scale=self.arch.attention_scale,
             dropout_rate=0.0 if seeds is None else self.arch.attention_dropout,
             dropout_key=seeds,
             return_weights=sow,
@@ -149,7 +154,7 @@ class Block(nn.Module):
             edges=places.edges,
             cache=cache,
         )
-        x = leave(self.self_norm, x, y, 1)
+        before, x = x, leave(self.self_norm, x, y, 1)
 
         if source is not None:
             # The beams of a sentence are rows of x but share one source: make them its queries.
@@ -165,7 +170,8 @@ class Block(nn.Module):
             )
             x = leave(self.cross_norm, x, y.reshape(x.shape), 3)
 
-        return leave(self.mlp_norm, x, self._mlp(enter(self.mlp_norm, x)), 4), cache
+        y = self._mlp(enter(self.mlp_norm, before if arch.conventions.parallel_mlp else x))
+        return leave(self.mlp_norm, x, y, 4), cache
 
     def _mlp(self, x: Hidden) -> Hidden:
         y = ACTIVATIONS[self.arch.activation](self.mlp_in(x))

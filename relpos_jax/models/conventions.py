@@ -15,12 +15,24 @@ class Conventions:
     """Norms that neither centre nor shift."""
     biases: bool = True
     """Whether the projections of attention and of the feed-forward layer have a bias."""
+    qkv_bias: bool | None = None
+    out_bias: bool | None = None
+    """These two override `biases` for the projections before attention, and the one after it."""
     head_dim: int | None = None
     """If not features / num_heads."""
     scale_attention: bool = True
     """Whether the products of queries and keys are divided by sqrt(head_dim)."""
+    scaled_terms: int = 1
+    """They are also divided by the root of this, as DeBERTa's three products are."""
+    query_key_norm: bool = False
+    """A norm of each head's query and key, before any rotation."""
     gated_mlp: bool = False
     """Whether the activation is multiplied by a second projection."""
+    parallel_mlp: bool = False
+    """Whether the feed-forward layer reads the layer's input, and not attention's output."""
+    convolution_width: int = 0
+    """Of a convolution that runs beside the first layer, as in DeBERTa-v2."""
+    convolution_activation: str = "tanh"
 
     # At the input.
     scale_embedding: bool = True
@@ -43,6 +55,8 @@ class Conventions:
     def __post_init__(self) -> None:
         checks.above("norm_epsilon", self.norm_epsilon, 0)
         checks.integer("token_types", self.token_types, 0)
+        checks.integer("scaled_terms", self.scaled_terms, 1)
+        checks.integer("convolution_width", self.convolution_width, 0)
         for name in ("head_dim", "embedding_features"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 1)

@@ -89,9 +89,16 @@ def generate(
         logits, state = model.apply(variables, tokens, state, method="step")
         return emit(i, state, ids, done, logits[:, 0])
 
-    logits, state = model.apply(variables, prompt, state, method="step")
+    def read_prompt(model: Any) -> tuple[jax.Array, Any]:
+        """All of a long prompt's logits would take more memory than the model."""
+        if isinstance(model, EncoderDecoder):
+            return model.step(prompt, state)
+        hidden, filled = model._hidden_step(prompt, state)
+        return model.embedding.logits(hidden[rows, last, None]), filled
+
+    logits, state = model.apply(variables, method=read_prompt)
     ids = jnp.full((batch, max_length), fill, jnp.int32)
-    first = emit(0, state, ids, segment_ids[:, 0] == 0, logits[rows, last])
+    first = emit(0, state, ids, segment_ids[:, 0] == 0, logits[:, 0])
     return jax.lax.while_loop(lambda loop: (loop[0] < max_length) & ~loop[3].all(), step, first)[2]
 
 

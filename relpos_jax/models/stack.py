@@ -23,6 +23,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.models import block, sequence
 from relpos_jax.models.architecture import Architecture
 from relpos_jax.models.block import Block, Hidden, KeyPlaces, Source
+from relpos_jax.models.convolution import Convolution
 from relpos_jax.models.tokens import Tokens
 from relpos_jax.schemes import Scheme
 from relpos_jax.schemes.base import overrides
@@ -92,6 +93,10 @@ class Stack(nn.Module):
         layer = nn.remat(Block) if arch.remat else Block
         self.layer = [layer(arch, parts.for_layer(i), self.causal) for i in range(arch.num_layers)]
         self.embedding_norm, self.final_norm = block.norm(arch), block.norm(arch)
+        if arch.conventions.convolution_width:
+            if self.causal:
+                raise InputError("A convolution reads later tokens, so a decoder cannot have one.")
+            self.convolution = Convolution(arch)
 
     def read(self, encoded: Hidden, segment_ids: jax.Array) -> tuple[Source, ...]:
         return tuple(layer.read(encoded, segment_ids) for layer in self.layer)
@@ -166,6 +171,10 @@ class Stack(nn.Module):
                 None if sources is None else sources[i],
                 block.fork(seeds, i),
             )
+            if i == 0 and arch.conventions.convolution_width:
+                x = self.convolution(
+                    inputs[0], x, tokens.segments, block.fork(seeds, arch.num_layers + 1)
+                )
             if cache is not None:
                 caches.append(cache)
         if memory is not None:

@@ -97,9 +97,13 @@ class Decoder(nn.Module):
 
     def step(self, tokens: Tokens, state: Past) -> tuple[Logits, Past]:
         """Takes any number of tokens that follow those of earlier steps."""
+        hidden, state = self._hidden_step(tokens, state)
+        return self.embedding.logits(hidden), state
+
+    def _hidden_step(self, tokens: Tokens, state: Past) -> tuple[Hidden, Past]:
         out = self.decoder(self.embedding(tokens), tokens, past=state)
         assert out.past is not None
-        return self.embedding.logits(out.hidden), out.past
+        return out.hidden, out.past
 
 
 class Translating(struct.PyTreeNode):

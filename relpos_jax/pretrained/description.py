@@ -26,6 +26,7 @@ def write(model: Model, folder: epath.Path) -> None:
         raise InputError(f"{model.arch.position!r} has options that vary, which no run can store.")
     content = {
         "kind": model.kind,
+        "train_length": model.train_length,
         modules.KEY: modules.of(parts),
         "architecture": {
             **dataclasses.asdict(model.arch),
@@ -47,6 +48,7 @@ def read(folder: epath.Path) -> Model:
         arch["position"] = schemes.from_config(arch["position"])
         arch["conventions"] = Conventions(**arch["conventions"])
         tokenizer["codec"] = CODECS[tokenizer["codec"]].load(folder / tokenizer["codec"])
-        return Model({}, content["kind"], Architecture(**arch), Tokenizer(**tokenizer))
+        parts = content["kind"], Architecture(**arch), Tokenizer(**tokenizer)
+        return Model({}, *parts, content.get("train_length"))
 
     return versioned.read(folder / FILE, parse)

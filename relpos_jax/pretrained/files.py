@@ -1,8 +1,11 @@
 """The files of a Hugging Face model, in a folder or on the hub."""
 
+import contextlib
+import functools
 import json
 import os
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import huggingface_hub
@@ -12,6 +15,7 @@ from etils import epath
 from huggingface_hub import errors
 
 from relpos_jax.errors import InputError
+from relpos_jax.pretrained.lazy import Lazy
 from relpos_jax.storage import paths
 
 _WEIGHTS = "model.safetensors"
@@ -79,10 +83,10 @@ class Files:
             raise InputError(f"{path} does not hold a JSON object. Copy it again.")
         return values
 
-    def weights(self) -> dict[str, np.ndarray]:
+    def weights(self) -> Lazy:
         """Returns every stored array by name, from one file or from shards."""
         if path := self.find(_WEIGHTS):
-            return _read(path)
+            return _arrays(path)
         index = self.json(f"{_WEIGHTS}.index.json")
         if index is None:
             raise InputError(
@@ -93,22 +97,34 @@ class Files:
         shards = index.get("weight_map")
         if not isinstance(shards, dict):
             raise InputError(f"The index of {self.name} has no weight_map. Copy it again.")
-        arrays = {}
+        readers = {}
         for shard in sorted(set(map(str, shards.values()))):
             if (path := self.find(shard)) is None:
                 raise InputError(
                     f"{self.name} lacks {shard}, which its index lists. Copy it again."
                 )
-            arrays.update(_read(path))
-        return arrays
+            readers.update(_arrays(path).readers)
+        return Lazy(readers)
 
 
-def _read(path: epath.Path) -> dict[str, np.ndarray]:
+def _arrays(path: epath.Path) -> Lazy:
+    with _opened(path) as file:
+        return Lazy({name: functools.partial(_array, path, name) for name in file.keys()})  # noqa: SIM118
+
+
+def _array(path: epath.Path, name: str) -> np.ndarray:
+    # What has been read of an open file stays in memory, so it is closed after each array.
+    with _opened(path) as file:
+        return file.get_tensor(name)
+
+
+@contextlib.contextmanager
+def _opened(path: epath.Path) -> Iterator[Any]:
     if paths.is_remote(path):
         raise InputError(f"{path} is not on a local disk. Copy its folder to one, or mount it.")
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path} is not a whole safetensors file ({error}). Copy it again; in a Git clone, "

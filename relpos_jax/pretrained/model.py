@@ -34,6 +34,8 @@ class Model(struct.PyTreeNode):
     kind: str = struct.field(pytree_node=False)
     arch: Architecture = struct.field(pytree_node=False)
     _tokenizer: Tokenizer | None = struct.field(pytree_node=False)
+    train_length: int | None = struct.field(pytree_node=False, default=None)
+    """How many tokens it was trained to read at once, if its files say."""
 
     @property
     def module(self) -> Module:

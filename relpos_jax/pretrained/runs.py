@@ -56,6 +56,11 @@ def load_run(folder: epath.Path) -> Model:
         scheme = schemes.from_config(config["position"])
         arch = Architecture(tokenizer.vocab_size, scheme, **config["model"])
         model, shapes = Model({}, "causal", arch, tokenizer), param_shapes("causal", arch)
+    if config["task"] == "language_model":
+        length = config["data"]["segment_length"] + config["data"]["memory_length"]
+        # Fine-tuning on shorter texts leaves a model its positions, unless it fades them.
+        before = 0 if config["pretrained"]["fade_steps"] else model.train_length or 0
+        model = model.replace(train_length=max(length, before))
     return model.replace(params=jax.tree.map(jnp.asarray, trees.read_params(folder, shapes)[0]))
 
 

@@ -16,22 +16,27 @@ logger = logging.getLogger(__name__)
 
 # In the order in which transformers gives ids to those that have none.
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_NAMED = {"bos": "bos_token", "eos": "eos_token", "pad": "pad_token", "unknown": "unk_token"}
 _LISTS = ["additional_special_tokens", "extra_special_tokens"]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_codec(files: Files, family: Family) -> HubCodec | None:
-    """Returns the model's tokenizer, or None if it has none in a format that is read."""
+def read_codec(files: Files, family: Family) -> tuple[HubCodec, dict[str, str]] | None:
+    """Returns the tokenizer and the special tokens that its files name, if its format is read."""
     path = files.find(HubCodec.file)
     codec = HubCodec.load(path) if path else _byte_level(files, family)
     if codec is None:
         return None
     settings = _side_file(files, "tokenizer_config.json")
     try:
+        if "added_tokens_decoder" not in settings:
+            settings = settings | _side_file(files, "special_tokens_map.json")
         _add_tokens(codec.table, files, settings)
-        splitter = codec.table.pre_tokenizer
-        if isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel):
-            splitter.add_prefix_space = settings.get("add_prefix_space", splitter.add_prefix_space)
+        splitter, space = codec.table.pre_tokenizer, settings.get("add_prefix_space")
+        if isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel) and space is not None:
+            splitter.add_prefix_space = space
+        named = {role: settings.get(key) for role, key in _NAMED.items()}
+        return codec, {role: _token(entry).content for role, entry in named.items() if entry}
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -39,11 +44,12 @@ def read_codec(files: Files, family: Family) -> HubCodec | None:
             f"tokenizer_config.json, added_tokens.json or special_tokens_map.json of {files.name} "
             f"is not as transformers writes it ({error!r}). Copy them again."
         ) from None
-    return codec
 
 
 def _byte_level(files: Files, family: Family) -> HubCodec | None:
     # OPT was published without tokenizer.json, as are models saved by a "slow" tokenizer.
+    if family.template is None:
+        return None  # These two files do not say how a text is split, and such models differ in it.
     if not ((vocab := files.json("vocab.json")) and (merges := files.find("merges.txt"))):
         return None
     rules = [x.split() for x in text.read_lines(merges) if x and not x.startswith("#version")]
@@ -78,7 +84,6 @@ def _add_tokens(table: tokenizers.Tokenizer, files: Files, settings: dict[str, A
         numbered = [(int(i), _token(x)) for i, x in settings["added_tokens_decoder"].items()]
     else:
         source = "added_tokens.json"
-        settings = settings | _side_file(files, "special_tokens_map.json")
         whole = {i: x.content for i, x in table.get_added_tokens_decoder().items()}
         named = {token.content: token for token in _special_tokens(settings)}
         numbered = [

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,12 +12,11 @@ from flax import traverse_util
 
 from relpos_jax.errors import InputError
 from relpos_jax.models import Architecture
-from relpos_jax.pretrained.families.base import Family, Stored
+from relpos_jax.pretrained.families.base import Arrays, Family, Stored
+from relpos_jax.pretrained.lazy import Lazy
 from relpos_jax.pretrained.model import param_shapes
 
 logger = logging.getLogger(__name__)
-
-Arrays = Mapping[str, np.ndarray]
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
@@ -52,10 +50,10 @@ class Slot:
         shape[-1] *= 1 if self.stored.third is None else 3
         return tuple(shape[::-1] if self._transposed else shape)
 
-    def fill(self, arrays: Arrays) -> np.ndarray:
+    def fill(self, arrays: Arrays, dtype: str) -> np.ndarray:
         name = _first(self.stored, arrays)
         if name is None:
-            return np.zeros(self.shape, np.float32)
+            return np.zeros(self.shape, dtype)
         x = arrays[name]
         if x.shape not in (self.stored_shape, (1, *self.stored_shape)):
             raise InputError(
@@ -67,8 +65,9 @@ class Slot:
         x = x.reshape(self.stored_shape)[self.stored.unused_rows :]
         x = x.T if self._transposed else x
         if self.stored.third is not None:
-            x = np.split(x, 3, axis=-1)[self.stored.third]
-        return x.astype(np.float32, copy=False).reshape(self.shape)
+            groups = self.shape[-2] if self.stored.by_head else 1
+            x = x.reshape(*x.shape[:-1], groups, 3, -1)[..., self.stored.third, :]
+        return x.astype(dtype, copy=False).reshape(self.shape)
 
 
 def slots(family: Family, arch: Architecture) -> list[Slot]:
@@ -78,16 +77,17 @@ def slots(family: Family, arch: Architecture) -> list[Slot]:
         number = re.search(r"(?<=/layer_)\d+", path)
         pattern = re.sub(r"/layer_\d+", "/layer_{}", path)
         if pattern in family.weights:
-            return Stored.of(family.weights[pattern])
-        module, _, leaf = pattern.rpartition("/")
-        stored = Stored.of(family.weights[module])
-        return stored.renamed(lambda x: f"{x.format(number and number[0])}.{_LEAVES[leaf]}")
+            stored = Stored.of(family.weights[pattern])
+        else:
+            module, _, leaf = pattern.rpartition("/")
+            stored = Stored.of(family.weights[module]).renamed(lambda x: f"{x}.{_LEAVES[leaf]}")
+        return stored.renamed(lambda x: x.format(number and number[0]))
 
     shapes = traverse_util.flatten_dict(param_shapes(family.kind, arch), sep="/")
     return [Slot(path, x.shape, locate(path)) for path, x in shapes.items()]
 
 
-def plain_names(family: Family, arrays: Arrays) -> Arrays:
+def plain_names(family: Family, arrays: Arrays) -> Lazy:
     """Undoes the differences between checkpoints of one model: prefixes, and old norms' names."""
     origins: dict[str, str] = {}
     for name in arrays:
@@ -99,33 +99,34 @@ def plain_names(family: Family, arrays: Arrays) -> Arrays:
                 f"the weights {first} and {name} are the same parameter, and differ. Give the "
                 "checkpoint of one model."
             )
-    return {plain: arrays[name] for plain, name in origins.items()}
+    return Lazy.renaming(arrays, origins)
 
 
-def with_input_table(family: Family, arrays: Arrays) -> Arrays:
+def with_input_table(family: Family, arrays: Lazy) -> Lazy:
     """Gives the inputs the logits' table, where a tied table was stored under that name alone."""
-    inputs, output = _table_names(family)
-    if output in arrays and not any(name in arrays for name in inputs):
-        return {**arrays, inputs[0]: arrays[output]}
+    inputs, output = _tables(family)
+    if (name := _first(output, arrays)) and not _first(inputs, arrays):
+        return Lazy({**arrays.readers, inputs.names[0]: arrays.readers[name]})
     return arrays
 
 
 def shares_table(family: Family, arrays: Arrays) -> bool:
     """Whether the checkpoint has no table for the logits, other than a copy of the inputs'."""
-    inputs, output = _table_names(family)
-    present = [name for name in inputs if name in arrays]
+    inputs, output = _tables(family)
+    present = [name for name in inputs.names if name in arrays]
     for name in present[1:]:
         if not np.array_equal(arrays[name], arrays[present[0]]):
             raise InputError(
                 f"the weights {present[0]} and {name} differ, and only one table of token "
                 "embeddings for both stacks is supported."
             )
-    if not present or output not in arrays:
-        return True
-    return np.array_equal(arrays[output], arrays[present[0]])
+    of_logits = _first(output, arrays)
+    return not (present and of_logits) or np.array_equal(arrays[of_logits], arrays[present[0]])
 
 
-def convert(family: Family, arch: Architecture, arrays: Arrays) -> dict[str, Any]:
+def convert(
+    family: Family, arch: Architecture, arrays: Arrays, dtype: str = "float32"
+) -> dict[str, Any]:
     """Returns the parameters. Refuses a missing array, and warns of those that are left over."""
     wanted = slots(family, arch)
     missing = [
@@ -140,15 +141,14 @@ def convert(family: Family, arch: Architecture, arrays: Arrays) -> dict[str, Any
     known.update(Stored.of(family.weights["embedding/output_table"]).names)
     if left := [x for x in arrays if x not in known and not re.fullmatch(family.unused, x)]:
         logger.warning("These weights are not part of the language model: %s.", _some(left))
-    params = {slot.path: jnp.asarray(slot.fill(arrays)) for slot in wanted}
+    # An array exists twice while it is read, so the largest go first, when there is most room.
+    wanted.sort(key=lambda slot: -math.prod(slot.shape))
+    params = {x.path: jnp.asarray(x.fill(arrays, dtype)).block_until_ready() for x in wanted}
     return traverse_util.unflatten_dict(params, sep="/")
 
 
-def _table_names(family: Family) -> tuple[list[str], str]:
-    inputs, (output,) = (
-        Stored.of(family.weights[f"embedding/{name}"]).names for name in ("table", "output_table")
-    )
-    return inputs, output
+def _tables(family: Family) -> list[Stored]:
+    return [Stored.of(family.weights[f"embedding/{name}"]) for name in ("table", "output_table")]
 
 
 def _first(stored: Stored, arrays: Arrays) -> str | None:

@@ -14,7 +14,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.schemes import angles
 from relpos_jax.schemes.base import Params, Positions, Scheme
 from relpos_jax.schemes.side import Side
-from relpos_jax.schemes.terms import PairScore, Terms
+from relpos_jax.schemes.terms import FarKeys, Terms
 from relpos_jax.schemes.times import Times
 
 
@@ -114,32 +114,17 @@ class RoPE(Scheme):
 
     @property
     def _undoes_rotation(self) -> bool:
-        """`token_terms` takes back its own rotation alone, so a sum may have no other."""
+        """Far keys have its rotation alone, so a sum may have no other."""
         return self.clip is not None
 
     def derive(self, params: Params, vectors: jax.Array, inputs: Any) -> jax.Array | None:
         return vectors if self.clip else None
 
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
-        """For the far keys, takes the usual product back and adds that at the clip."""
         terms = super().token_terms(params, queries, keys, scale)
         if self.clip is None:
             return terms
-        q, at = queries.content, functools.partial(jnp.full, (1, 1))
-        of_queries = [self.rotate(q, x) for x in (queries.positions, at(self.clip), at(-self.clip))]
-        of_keys = [keys.vectors, self.rotate(keys.derived, at(0))]
-        of_keys = [x.repeat(q.shape[2] // x.shape[2], axis=2) for x in of_keys]
-        i, j = jax.tree.map(lambda x: x[..., None], (queries.positions, keys.positions))
-        score = PairScore.of(self._clipped, (i, *of_queries), (j, *of_keys))
-        return terms + Terms(pair_scores=(score,))
-
-    def _clipped(self, of_query: Any, of_key: Any) -> jax.Array:
-        (i, usual, to_left, to_right), (j, turned, unturned) = of_query, of_key
-        assert self.clip is not None
-        offsets = j.since(i) if isinstance(j, Times) else j - i
-
-        def dot(q: jax.Array, k: jax.Array) -> jax.Array:
-            return jnp.einsum("bhqd,bhkd->bhqk", q[:, :, :, 0], k[:, :, 0].astype(q.dtype))
-
-        far = jnp.where(offsets < 0, dot(to_left, unturned), dot(to_right, unturned))
-        return jnp.where(abs(offsets) > self.clip, far - dot(usual, turned), 0)
+        at = functools.partial(jnp.full, (1, 1))
+        to_left, to_right = (self.rotate(queries.content, at(x)) for x in (self.clip, -self.clip))
+        unturned, positions = self.rotate(keys.derived, at(0)), (queries.positions, keys.positions)
+        return terms + Terms(far_keys=FarKeys(self.clip, to_left, to_right, unturned, positions))

@@ -79,6 +79,18 @@ class PairScore(struct.PyTreeNode):
         return cls(function, (rows, jax.tree.map(lambda x: x.swapaxes(1, 2)[:, :, None], of_keys)))
 
 
+class FarKeys(struct.PyTreeNode):
+    """Where the offset is over `clip`, either way, these take the place of q and k."""
+
+    clip: int = struct.field(pytree_node=False)
+    to_left: Float[Array, "b q h d"]
+    """The scaled queries, for the keys that lie far before them."""
+    to_right: Float[Array, "b q h d"]
+    keys: Float[Array, "b k kv_heads d"]
+    positions: tuple[Any, Any]
+    """Of the queries and of the keys."""
+
+
 class Terms(struct.PyTreeNode):
     """Each of `scores` maps (scale * q [b,h,q,d], q_positions, k_positions) to more logits."""
 
@@ -95,6 +107,7 @@ class Terms(struct.PyTreeNode):
     channels: tuple[tuple[Float[Array, "#b q #h c"], Float[Array, "#b k 1 c"]], ...] = ()
     """Pairs of further channels for the queries and the keys. Their products are added."""
     pair_scores: tuple[PairScore, ...] = ()
+    far_keys: FarKeys | None = None
 
     def __add__(self, other: "Terms") -> "Terms":
         lists = ("scores", "query_tables", "key_tables", "channels", "pair_scores")
@@ -103,6 +116,7 @@ class Terms(struct.PyTreeNode):
             query_bias=total([self.query_bias, other.query_bias]),
             slopes=total([self.slopes, other.slopes]),
             window=min(filter(None, [self.window, other.window]), default=None),
+            far_keys=self.far_keys or other.far_keys,
             **{name: getattr(self, name) + getattr(other, name) for name in lists},
         )
 

@@ -1,13 +1,15 @@
 """Imported models against transformers."""
 
+import copy
 import functools
+import json
 import shutil
 
 import jax
 import numpy as np
 import pytest
 
-from relpos_jax import models, pretrained
+from relpos_jax import RoPE, models, pretrained
 from relpos_jax.models import Tokens
 from relpos_jax.pretrained import weights
 from relpos_jax.pretrained.families import FAMILIES
@@ -79,7 +81,7 @@ def test_tiny_models(torch, transformers, folders, family):
     compare_at_random(torch, model, open_peer(transformers, model, folders(family)))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bert", "t5"])
+@pytest.mark.parametrize("family", ["gpt2", "bert", "t5", "qwen3", "gpt_neox"])
 def test_gradients(torch, transformers, folders, family):
     model, rng = pretrained.load(folders(family)), np.random.default_rng(0)
     peer = open_peer(transformers, model, folders(family))
@@ -98,7 +100,7 @@ def test_gradients(torch, transformers, folders, family):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
 
 
-@pytest.mark.parametrize("family", ["opt", "bart"])
+@pytest.mark.parametrize("family", ["opt", "bart", "qwen2", "bloom"])
 def test_greedy_decoding(torch, transformers, folders, family):
     model = pretrained.load(folders(family))
     peer, ids = open_peer(transformers, model, folders(family)), np.arange(10, 24).reshape(2, 7)
@@ -113,7 +115,45 @@ def test_greedy_decoding(torch, transformers, folders, family):
 
 
 UNTIED = {"tie_word_embeddings": False}
+YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=16)
 OPTIONS = {
+    "llama": dict(attention_bias=True, head_dim=6, rms_norm_eps=0.1, tie_word_embeddings=True),
+    "llama, linear": dict(mlp_bias=True, rope_scaling=dict(type="linear", factor=3.0)),
+    "llama, llama3": dict(
+        head_dim=16,
+        rope_theta=50.0,
+        rope_scaling=dict(YARN, rope_type="llama3", low_freq_factor=0.5, high_freq_factor=2.0),
+    ),
+    "llama, proportional": dict(
+        head_dim=16,
+        rope_parameters=dict(rope_type="proportional", partial_rotary_factor=0.3, factor=2.0),
+    ),
+    "mistral": dict(sliding_window=None, hidden_act="gelu_pytorch_tanh"),
+    "qwen2": dict(
+        head_dim=16,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_parameters=dict(YARN, rope_theta=20.0, beta_fast=2.0, beta_slow=0.5),
+    ),
+    "qwen2, no window": dict(use_sliding_window=False),
+    "qwen3": dict(
+        attention_bias=True, use_sliding_window=True, sliding_window=3, max_window_layers=0
+    ),
+    "smollm3": dict(UNTIED, no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=4),
+    "gpt_neox": dict(use_parallel_residual=False, attention_bias=False, rotary_emb_base=30),
+    "gpt_neox, yarn": dict(hidden_size=32, hidden_act="gelu_fast", rope_scaling=YARN),
+    "bloom": dict(UNTIED, hidden_size=24, n_head=6, layer_norm_epsilon=0.1),
+    "deberta-v2": dict(
+        conv_kernel_size=3, conv_act="gelu", norm_rel_ebd="layer_norm", legacy=False
+    ),
+    "deberta-v2, as v1": dict(
+        max_position_embeddings=32,
+        max_relative_positions=6,
+        position_buckets=-1,
+        position_biased_input=True,
+        share_att_key=False,
+        type_vocab_size=2,
+        conv_kernel_size=5,
+    ),
     "gpt2": dict(UNTIED, scale_attn_weights=False, n_inner=20, layer_norm_epsilon=0.1),
     "opt": dict(word_embed_proj_dim=12, do_layer_norm_before=False, enable_bias=False),
     "bert": dict(UNTIED, hidden_act="relu", layer_norm_eps=0.1),
@@ -122,9 +162,10 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("family", OPTIONS)
-def test_other_options_as_transformers_saves_them(torch, transformers, tmp_path, family):
-    sizes = {"vocab_size": tiny.VOCAB, **tiny.CONFIGS[family], **OPTIONS[family]}
+@pytest.mark.parametrize("case", OPTIONS)
+def test_other_options_as_transformers_saves_them(torch, transformers, tmp_path, case):
+    family = case.partition(",")[0]
+    sizes = {"vocab_size": tiny.VOCAB, **tiny.CONFIGS[family], **copy.deepcopy(OPTIONS[case])}
     kind = getattr(transformers, CLASSES[FAMILIES[family].kind])
     config = transformers.AutoConfig.for_model(family, **sizes)
     peer = kind.from_config(config, attn_implementation="eager").eval()
@@ -135,7 +176,12 @@ def test_other_options_as_transformers_saves_them(torch, transformers, tmp_path,
         x.data = 0.3 * torch.randn_like(x) + ("norm.weight" in name.lower())
     peer.save_pretrained(tmp_path, max_shard_size="10KB")
     assert not (tmp_path / "model.safetensors").exists()
-    compare_at_random(torch, pretrained.load(tmp_path), peer)
+    model = pretrained.load(tmp_path)
+    compare_at_random(torch, model, peer)
+    if isinstance(model.arch.position, RoPE):  # Its options have older spellings too.
+        as_typed = {"model_type": family, **sizes, **OPTIONS[case]}
+        (tmp_path / "config.json").write_text(json.dumps(as_typed))
+        assert pretrained.load(tmp_path).arch.position == model.arch.position
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
@@ -157,6 +203,8 @@ PUBLISHED = {
     "FacebookAI/roberta-base": ("bos", "eos", "pad", "mask"),
     "facebook/bart-base": ("bos", "eos", "pad"),
     "google-t5/t5-small": ("eos", "pad"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("bos", "eos", "pad"),
+    "EleutherAI/pythia-70m": ("bos", "eos"),
 }
 
 

@@ -3,6 +3,7 @@
 The weights are named by this package's own maps. test_parity.py has transformers read them.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -12,12 +13,28 @@ from safetensors.numpy import save_file
 
 from relpos_jax.pretrained import weights
 from relpos_jax.pretrained.families import FAMILIES
-from relpos_jax.pretrained.families.base import Config
 
 VOCAB = 264
 _BERT = dict(hidden_size=16, num_attention_heads=2, num_hidden_layers=2, intermediate_size=24)
 _BART = dict(layers=2, attention_heads=2, ffn_dim=24)
+_LLAMA = dict(_BERT, num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=64)
 CONFIGS = {
+    "llama": _LLAMA,
+    "mistral": dict(_LLAMA, sliding_window=5),
+    "qwen2": dict(_LLAMA, use_sliding_window=True, sliding_window=5, max_window_layers=1),
+    "qwen3": dict(_LLAMA, head_dim=6),
+    "smollm3": dict(_LLAMA, no_rope_layer_interval=2, pad_token_id=0),
+    "gpt_neox": dict(_BERT, max_position_embeddings=64, rotary_pct=0.5),
+    "bloom": dict(hidden_size=16, n_head=2, n_layer=2),
+    "deberta-v2": dict(
+        _BERT,
+        max_position_embeddings=16,
+        position_buckets=8,
+        relative_attention=True,
+        pos_att_type="p2c|c2p",
+        share_att_key=True,
+        position_biased_input=False,
+    ),
     "gpt2": dict(n_embd=16, n_head=2, n_layer=2, n_positions=64),
     "opt": dict(
         hidden_size=16,
@@ -53,14 +70,18 @@ def write(folder, family, **options):
     (folder / "config.json").write_text(json.dumps(config))
 
     own, rng, arrays = FAMILIES[family], np.random.default_rng(0), {}
-    for slot in weights.slots(own, own.architecture(Config(config))):
+    arch, tied = own.architecture(own.config(config)), own.defaults.get("tie_word_embeddings", True)
+    arch = dataclasses.replace(arch, tied=tied)
+    for slot in weights.slots(own, arch):
         name = slot.stored.names[0 if slot.path == "embedding/table" else -1]
         x = 0.3 * rng.standard_normal(slot.stored_shape, np.float32) + slot.path.endswith("scale")
         if name == "final_logits_bias":
             x = x[None]
         elif name.endswith("wi_0.weight") and "gated" not in options.get("feed_forward_proj", ""):
             name = name.replace("wi_0", "wi")
-        head = name.startswith(("cls.", "lm_head.", "final_logits"))
+        elif "rel_embeddings" in name:
+            name, x = "encoder.rel_embeddings.weight", x.reshape(len(x), -1)
+        head = name.startswith(("cls.", "lm_head.", "embed_out.", "final_logits"))
         arrays[name if head else own.prefix + name] = x
     save_file(arrays, folder / "model.safetensors")
 

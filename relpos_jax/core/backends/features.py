@@ -64,7 +64,7 @@ def _of_terms(terms: Terms) -> dict[Feature, bool]:
         Feature.PAIR_TERMS: bool(terms.tables + terms.query_tables) or terms.slopes is not None,
         Feature.EDGES: by_edges,
         Feature.SCORES: bool(terms.scores),
-        Feature.PAIR_SCORES: bool(terms.pair_scores),
+        Feature.PAIR_SCORES: bool(terms.pair_scores or terms.far_keys),
         Feature.KEY_TABLES: bool(terms.key_tables),
         Feature.WINDOW: terms.window is not None,
     }

@@ -1,9 +1,20 @@
 """The table of model families, by `model_type`. A family is a config reader and a weight map."""
 
-from relpos_jax.pretrained.families.bart import BART
-from relpos_jax.pretrained.families.bert import BERT, ROBERTA
-from relpos_jax.pretrained.families.gpt2 import GPT2
-from relpos_jax.pretrained.families.opt import OPT
-from relpos_jax.pretrained.families.t5 import T5
+from relpos_jax.pretrained.families import bart, bert, deberta, gpt2, llama, neox, opt, t5
 
-FAMILIES = {"gpt2": GPT2, "opt": OPT, "bert": BERT, "roberta": ROBERTA, "bart": BART, "t5": T5}
+FAMILIES = {
+    "gpt2": gpt2.GPT2,
+    "opt": opt.OPT,
+    "llama": llama.LLAMA,
+    "mistral": llama.MISTRAL,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "smollm3": llama.SMOLLM3,
+    "gpt_neox": neox.GPT_NEOX,
+    "bloom": neox.BLOOM,
+    "bert": bert.BERT,
+    "roberta": bert.ROBERTA,
+    "deberta-v2": deberta.DEBERTA,
+    "bart": bart.BART,
+    "t5": t5.T5,
+}

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from relpos_jax import checks
 from relpos_jax.errors import InputError
 from relpos_jax.models import Architecture
@@ -13,7 +15,13 @@ _ACTIVATIONS = {
     "gelu": "exact_gelu",
     "gelu_new": "gelu",
     "gelu_pytorch_tanh": "gelu",
+    "gelu_fast": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+    "tanh": "tanh",
 }
+
+Arrays = Mapping[str, np.ndarray]
 
 
 class Config(dict[str, Any]):
@@ -44,6 +52,8 @@ class Stored:
     """A matrix [inputs, outputs], and not [outputs, inputs]."""
     third: int | None = None
     """The part of a projection that makes queries, keys and values at once."""
+    by_head: bool = False
+    """Whether that projection makes all three for one head, and then for the next."""
     unused_rows: int = 0
     optional: bool = False
     """Zero if absent."""
@@ -72,10 +82,17 @@ class Family:
     """A pattern for the checkpoint's arrays that play no part in the logits."""
     tokens: Mapping[str, str]
     """How the special tokens are spelled."""
-    template: str
-    """As in `Tokenizer`."""
+    template: str | None
+    """As in `Tokenizer`. None if the models differ: then their files name the special tokens."""
     second_type: int = 0
     """The type id of the second text of a pair."""
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """For keys that a config.json may lack."""
+    derived: Callable[[Config, Arrays], Mapping[str, Callable[[], np.ndarray]]] | None = None
+    """For arrays that `weights` names and that must be computed from the checkpoint's."""
+
+    def config(self, values: Mapping[str, Any]) -> Config:
+        return Config({**self.defaults, **values})
 
 
 def layers(stack: str, stored: str, modules: Mapping[str, str | Stored]) -> dict[str, Stored]:
@@ -90,3 +107,9 @@ def attention(ours: str, stored: str, projections: str) -> dict[str, str]:
     """Returns the weight map of the projections of queries, keys, values and output."""
     pairs = zip(("query", "key", "value", "out"), projections.split(), strict=True)
     return {f"{ours}/{projection}": f"{stored}.{name}" for projection, name in pairs}
+
+
+def packed(stored: str, **layout: Any) -> dict[str, Stored]:
+    """Returns the weight map of one projection that makes queries, keys and values."""
+    thirds = enumerate(("query", "key", "value"))
+    return {f"self_attention/{name}": Stored(stored, third=i, **layout) for i, name in thirds}

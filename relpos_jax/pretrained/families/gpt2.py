@@ -2,7 +2,7 @@
 
 from relpos_jax.models import Architecture
 from relpos_jax.models.conventions import Conventions
-from relpos_jax.pretrained.families.base import Config, Family, Stored, layers
+from relpos_jax.pretrained.families.base import Config, Family, Stored, layers, packed
 from relpos_jax.schemes import Learned
 
 
@@ -30,9 +30,7 @@ def _architecture(config: Config) -> Architecture:
 
 _LAYER: dict[str, str | Stored] = {
     "self_norm": "ln_1",
-    "self_attention/query": Stored("attn.c_attn", inputs_first=True, third=0),
-    "self_attention/key": Stored("attn.c_attn", inputs_first=True, third=1),
-    "self_attention/value": Stored("attn.c_attn", inputs_first=True, third=2),
+    **packed("attn.c_attn", inputs_first=True),
     "self_attention/out": Stored("attn.c_proj", inputs_first=True),
     "mlp_norm": "ln_2",
     "mlp_in": Stored("mlp.c_fc", inputs_first=True),

@@ -65,8 +65,8 @@ def check_original(config: ConfigDict, tuning: pretrained.Tuning) -> None:
     """Raises unless this task has something to train in the prepared model."""
     if (kind := tuning.for_training(None).kind) != "causal":
         raise InputError(
-            f"{config.pretrained.model} is not a causal model: its kind is {kind}. Use GPT-2 or "
-            "OPT here, or the classification task."
+            f"{config.pretrained.model} is not a causal model: its kind is {kind}. Use one such as "
+            "GPT-2 or Llama here, or the classification task."
         )
     names = traverse_util.flatten_dict(jax.eval_shape(tuning.init, jax.random.key(0)), sep="/")
     if not any(map(tuning.rate, names)):

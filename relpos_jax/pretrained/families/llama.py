@@ -1,0 +1,156 @@
+"""Llama (Touvron et al. 2023), and the families that differ from it in a few details."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from relpos_jax import checks
+from relpos_jax.errors import InputError
+from relpos_jax.models import Architecture
+from relpos_jax.models.conventions import Conventions
+from relpos_jax.pretrained.families import rotation
+from relpos_jax.pretrained.families.base import Config, Family, attention, layers
+from relpos_jax.schemes import NoPE, PerLayer, Scheme, Window
+
+_SLIDING = "sliding_attention"
+
+
+def _architecture(config: Config, position: Scheme, **conventions: Any) -> Architecture:
+    config.require(is_causal=True)
+    return Architecture(
+        config.size("vocab_size"),
+        position,
+        Conventions(
+            norm_epsilon=config.get("rms_norm_eps", 1e-6),
+            rms_norm=True,
+            head_dim=config.get("head_dim"),
+            gated_mlp=True,
+            scale_embedding=False,
+            **{"biases": False} | conventions,
+        ),
+        features=config.size("hidden_size"),
+        num_heads=config.size("num_attention_heads"),
+        num_kv_heads=config.get("num_key_value_heads"),
+        num_layers=config.size("num_hidden_layers"),
+        mlp_features=config.size("intermediate_size"),
+        activation=config.activation("hidden_act", "silu"),
+        dropout=0.0,
+        attention_dropout=config.get("attention_dropout") or 0.0,
+    )
+
+
+def _attention_biases(config: Config) -> dict[str, bool]:
+    return dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", False))
+
+
+def _by_layer(config: Config, key: str, default: Callable[[int], Any]) -> list[Any]:
+    count = config.size("num_hidden_layers")
+    values = [default(i) for i in range(count)] if config.get(key) is None else config[key]
+    if not isinstance(values, list) or len(values) < count:
+        raise InputError(f"{key} is {values!r}, but there are {count} layers.")
+    return values[:count]
+
+
+def _position(
+    config: Config,
+    window: int | None,
+    slides: Callable[[int], bool],
+    turns: Callable[[int], bool] = lambda layer: True,
+) -> Scheme:
+    """`slides` says which layers have the window, unless the config has layer_types."""
+    rope, schemes = rotation.read(config, config["rope_theta"]), []
+    kinds = _by_layer(
+        config, "layer_types", lambda i: _SLIDING if window and slides(i) else "full_attention"
+    )
+    for i, kind in enumerate(kinds):
+        checks.choice("an entry of layer_types", kind, ("full_attention", _SLIDING))
+        scheme: Scheme = rope if turns(i) else NoPE()
+        if kind == _SLIDING:
+            checks.integer("the sliding_window in use", window, 1)
+            scheme = scheme + Window(window or 0) if turns(i) else Window(window or 0)
+        schemes.append(scheme)
+    return schemes[0] if len(set(schemes)) == 1 else PerLayer(schemes)
+
+
+def _llama(config: Config) -> Architecture:
+    rope = rotation.read(config, config["rope_theta"])
+    biases = config.get("mlp_bias", False)
+    return _architecture(config, rope, biases=biases, **_attention_biases(config))
+
+
+def _mistral(config: Config) -> Architecture:
+    return _architecture(config, _position(config, config["sliding_window"], lambda layer: True))
+
+
+def _qwen_position(config: Config) -> Scheme:
+    window = config["sliding_window"] if config.get("use_sliding_window") else None
+    return _position(config, window, lambda layer: layer >= config.get("max_window_layers", 28))
+
+
+def _qwen2(config: Config) -> Architecture:
+    return _architecture(config, _qwen_position(config), qkv_bias=True)
+
+
+def _qwen3(config: Config) -> Architecture:
+    position = _qwen_position(config)
+    return _architecture(config, position, query_key_norm=True, **_attention_biases(config))
+
+
+def _smollm3(config: Config) -> Architecture:
+    interval = config.size("no_rope_layer_interval")
+    # Despite its name, 1 in this list means RoPE.
+    turns = _by_layer(config, "no_rope_layers", lambda layer: (layer + 1) % interval)
+    position = _position(
+        config,
+        config.get("sliding_window"),
+        slides=lambda layer: bool(config.get("use_sliding_window")) and not turns[layer],
+        turns=lambda layer: bool(turns[layer]),
+    )
+    biases = config.get("mlp_bias", False)
+    return _architecture(config, position, biases=biases, **_attention_biases(config))
+
+
+_LAYER = {
+    "self_norm": "input_layernorm",
+    **attention("self_attention", "self_attn", "q_proj k_proj v_proj o_proj"),
+    "self_attention/query_norm": "self_attn.q_norm",
+    "self_attention/key_norm": "self_attn.k_norm",
+    "mlp_norm": "post_attention_layernorm",
+    "mlp_in": "mlp.gate_proj",
+    "mlp_linear": "mlp.up_proj",
+    "mlp_out": "mlp.down_proj",
+}
+
+LLAMA = Family(
+    kind="causal",
+    architecture=_llama,
+    prefix="model.",
+    weights={
+        "embedding/table": "embed_tokens.weight",
+        "embedding/output_table": "lm_head.weight",
+        **layers("decoder", "layers", _LAYER),
+        "decoder/final_norm": "norm",
+    },
+    unused=r".*rotary_emb\.inv_freq",
+    tokens={"bos": "<s>", "eos": "</s>"},
+    template=None,
+    defaults={"tie_word_embeddings": False, "rope_theta": 10000.0},
+)
+
+
+def _like_llama(architecture: Callable[[Config], Architecture], **defaults: Any) -> Family:
+    return dataclasses.replace(
+        LLAMA, architecture=architecture, defaults={**LLAMA.defaults, **defaults}
+    )
+
+
+MISTRAL = _like_llama(_mistral, num_key_value_heads=8, sliding_window=4096)
+QWEN2 = _like_llama(_qwen2, num_key_value_heads=32, sliding_window=4096)
+QWEN3 = _like_llama(_qwen3, num_key_value_heads=32, sliding_window=4096, head_dim=128)
+SMOLLM3 = _like_llama(
+    _smollm3,
+    num_key_value_heads=4,
+    rope_theta=2e6,
+    no_rope_layer_interval=4,
+    tie_word_embeddings=True,
+)
