@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from relpos_jax.metrics.tables import plain
 from relpos_jax.studies.figures import colour
 from relpos_jax.studies.outcomes import Arm, Outcome
 from relpos_jax.tasks.algorithmic.task import LEARNT
@@ -30,6 +31,33 @@ def studied(groups: Groups) -> Groups:
 
 def falls_short(run: Outcome) -> bool:
     return bool(run.results.get("seen_accuracy", 1) < LEARNT)
+
+
+def tables(arms: list[Arm]) -> dict[str, list[dict[str, str]]]:
+    """By title, each seed's exact match by unseen length, given chosen lengths or extra tests."""
+    arms = list(filter(_scored, arms))
+    runs = [run for arm in arms for run in arm.finished]
+    if not any(run.settings["data.test_lengths"] or "extra_tests" in run.results for run in runs):
+        return {}
+    found: dict[str, list[dict[str, str]]] = {}
+    for arm in arms:
+        by_seed = [_unseen_by_problem(run) for run in arm.finished]
+        for problem, lengths in by_seed[0].items():
+            row = {"variant": plain(arm.variant.name)}
+            row["seeds"] = ", ".join(run.seed for run in arm.finished)
+            for length in lengths:
+                percents = [100 * seed[problem][length] for seed in by_seed]
+                each = ", ".join(f"{x:.4g}" for x in percents)
+                row[f"length {length}"] = f"{np.median(percents):.4g} ({each})"
+            title = f"Exact match on {problem} in percent: the median (and each seed)"
+            found.setdefault(title, []).append(row)
+    return found
+
+
+def _unseen_by_problem(run: Outcome) -> dict[str, dict[str, float]]:
+    by_length, longest = run.results["accuracy_by_length"], run.settings["data.train_length"]
+    unseen = {length: x for length, x in by_length.items() if int(length) > longest}
+    return {run.settings["data.problem"]: unseen, **run.results.get("extra_tests", {})}
 
 
 def figure(groups: Groups) -> Figure:
@@ -63,7 +91,10 @@ def _panel(axes: Axes, arms: list[Arm], colours: Mapping[str, str]) -> None:
     first, last = settings["data.min_length"], settings["data.train_length"]
     axes.axvspan(first - 0.5, last + 0.5, color=_SEEN_RANGE, zorder=0)
     axes.set(xlabel="length", xlim=(first - 0.5, None), ylim=(-0.03, 1.03))
-    axes.locator_params(axis="x", integer=True)
+    if settings["data.test_lengths"]:
+        axes.set(xscale="log", xlim=(first - 0.5, 1.2 * max(settings["data.test_lengths"])))
+    else:
+        axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
 
 

@@ -74,6 +74,9 @@ def write(
             printed += [f"{sweep.name} {group}".strip(), table, *warned]
             parts += [f"## {plain(group)}" if group else "", table]
             parts += [f"**{plain(sentence)}**" for sentence in warned]
+            for title, by_length in lengths.tables(arms).items():
+                printed += [title, markdown(by_length)]
+                parts += [f"**{plain(title)}**", markdown(by_length)]
             if translates:
                 parts.append(_scored_by(next(r for a in arms for r in a.finished).results, name))
             parts += [origins.trained_with(arms, sweep.name), origins.unrecorded(arms)]

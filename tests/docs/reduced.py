@@ -48,6 +48,8 @@ def definitions(name):
         changes = SMALLER | ({} if fields.get("pretrained.model") else FROM_SCRATCH)
         if fields.get("pretrained.fade_steps"):
             changes["pretrained.fade_steps"] = 1
+        if fields.get("data.test_lengths"):
+            changes |= {"data.test_lengths": (12,), "data.test_examples": 10}
         if config.task == "algorithmic" or fields.get("data.corpus") == "scan":
             del changes["data.vocab_size"]
         configs.override(config, {field: changes[field] for field in changes.keys() & fields})

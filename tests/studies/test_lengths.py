@@ -107,6 +107,24 @@ def test_the_bundled_study_ranks_every_clip_with_intervals_over_seeds(tmp_path):
     assert (again, every[0]) == (five, ["shaw, clip 4", "1.09", "0.95", "0"])
 
 
+def test_chosen_lengths_get_the_median_and_every_seed(sweep, tmp_path):
+    assert lengths.tables(outcomes.groups(sweep, tmp_path)["copy"]) == {}
+    record = {"format_version": 1, **config.load("addition").to_dict()}
+    for seed, far in enumerate([0.97, 0.1, 1]):
+        folder = Folder(tmp_path / f"runs/sum{seed}")
+        by_length = {"10": 1, "20": 1, "1000": far}
+        results = {"unseen_accuracy": far, "accuracy_by_length": by_length}
+        results["extra_tests"] = {"nines": {"20": 0.9995, "1000": seed / 8}}
+        versioned.write(folder.record, record)
+        versioned.write(folder.results, {"format_version": 1, **results})
+    variant = Variant("base", "", None, {}, {str(seed): f"sum{seed}" for seed in range(4)})
+    tables = lengths.tables(outcomes.groups(Sweep("sums", "", [variant], {}), tmp_path)[""])
+    assert {title.split()[3]: cells(rows) for title, rows in tables.items()} == {
+        "coupled_addition": [["base", "0, 1, 2", "100 (100, 100, 100)", "97 (97, 10, 100)"]],
+        "nines": [["base", "0, 1, 2", "99.95 (99.95, 99.95, 99.95)", "12.5 (0, 12.5, 25)"]],
+    }
+
+
 @pytest.mark.slow
 def test_the_report_marks_seen_lengths_and_flags_runs(sweep, tmp_path, monkeypatch):
     [axes] = lengths.figure(outcomes.groups(sweep, tmp_path)).axes

@@ -1,8 +1,10 @@
 """Greedy decoding of whole splits, in one shape."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import tqdm
 
@@ -14,44 +16,58 @@ from relpos_jax.errors import RunError
 from relpos_jax.tasks.algorithmic import examples
 from relpos_jax.tasks.algorithmic.outputs import Output
 from relpos_jax.tasks.algorithmic.preparation import END, SEPARATOR, Split
-from relpos_jax.tasks.base import Batch, Parallel, Params
+from relpos_jax.tasks.base import Parallel, Params
 
 
 class Greedy:
     """Has room for the longest prompt and the longest target of `splits`."""
 
     def __init__(
-        self, model: models.Decoder, words: Words, splits: Iterable[Split], scratchpad: bool
+        self, model: models.Decoder, words: Words, splits: Sequence[Split], scratchpad: bool
     ) -> None:
         self._model, self._words = model, words
-        sizes = [(_prompts(split).lengths, split.ids.lengths) for split in splits]
-        self._width = max(int(prompts.max()) for prompts, _ in sizes)
-        longest = max(int((whole - prompts).max()) for prompts, whole in sizes)
+        fields = [self._fields(split) for split in splits]
+        self._widths = {x: max(int(own[x].lengths.max()) for own in fields) for x in fields[0]}
+        longest = max(int(_after_prompts(split, split.ids).lengths.max()) for split in splits)
         # An answer that runs on is wrong, but a scratchpad that does may still end rightly.
         self._limit = longest + longest // 4 * scratchpad
-        model.arch.position.check_length(self._width + self._limit - 1)
+        model.arch.position.check_length(self._positions_needed(splits))
 
     def __call__(self, params: Params, parallel: Parallel, split: Split, rows: int) -> list[Output]:
         """Returns the outputs from the shortest length up."""
-        prompts, shape = {"ids": _prompts(split)}, layouts.Shape(rows, {"ids": self._width})
+        fields, shape = self._fields(split), layouts.Shape(rows, self._widths)
+        targets = _after_prompts(split, split.ids)
         # A batch of like lengths stops early.
         order, outputs = np.argsort(split.lengths, kind="stable"), []
         for start in tqdm.trange(0, len(order), rows, desc="decoding", leave=False, disable=None):
             members = order[start : start + rows]
-            written = parallel(self._generate)(params, shape.fill(prompts, members[:, None]))
-            for index, ids in zip(members, written.tolist(), strict=False):
+            written = parallel(self._generate)(params, shape.fill(fields, members[:, None]))
+            for index, ids in zip(members, written, strict=False):
                 prompt, mark, target = split.lines[index].partition(examples.SEPARATOR)
-                target, output = target.strip(), self._spell(ids)
+                target, output = target.strip(), self._spell(self._kept(ids, targets[index]))
                 correct = examples.is_correct(output, target)
                 outputs.append(Output(split.lengths[index], correct, prompt + mark, target, output))
         return outputs
 
-    def _generate(self, params: Params, batch: Batch) -> jax.Array:
-        prompt = models.Tokens(batch["ids"], batch["ids_segment_ids"])  # type: ignore[arg-type]
+    def _fields(self, split: Split) -> dict[str, Ragged]:
+        """What `_generate` is given."""
+        return {"ids": _prompts(split, split.ids)}
+
+    def _positions_needed(self, splits: Sequence[Split]) -> int:
+        return self._widths["ids"] + self._limit - 1
+
+    def _generate(self, params: Params, batch: Any) -> jax.Array:
+        """Returns the tokens that follow each prompt, with -1 where the logits are NaN."""
+        prompt = models.Tokens(batch["ids"], batch["ids_segment_ids"])
         variables = {"params": params}
         return models.generate(self._model, variables, prompt, max_length=self._limit, eos=END)
 
-    def _spell(self, ids: list[int]) -> str:
+    def _kept(self, written: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """The start of a row of `_generate` that counts as the model's output."""
+        return written
+
+    def _spell(self, written: np.ndarray) -> str:
+        ids = written.tolist()
         ids = ids[: ids.index(END) + 1] if END in ids else ids
         if min(ids) < 0:
             raise RunError("The model's logits are NaN on a test example, so it cannot be scored.")
@@ -60,7 +76,80 @@ class Greedy:
         return " ".join(words[index if index < len(words) else UNKNOWN] for index in ids)
 
 
-def _prompts(split: Split) -> Ragged:
-    """Each sequence up to and including its one separator."""
+class AtGivenPositions(Greedy):
+    """The k-th token that the model writes gets the position of the answer's k-th, right or not."""
+
+    def _fields(self, split: Split) -> dict[str, Ragged]:
+        assert split.positions is not None
+        return super()._fields(split) | {
+            "positions": _prompts(split, split.positions),
+            "later_positions": _after_prompts(split, split.positions),
+        }
+
+    def _positions_needed(self, splits: Sequence[Split]) -> int:
+        return max(split.positions_needed for split in splits)
+
+    def _generate(self, params: Params, batch: Any) -> jax.Array:
+        def step(tokens: models.Tokens, past: Any) -> Any:
+            return self._model.apply({"params": params}, tokens, past, method="step")
+
+        def write(state: Any, positions: jax.Array) -> Any:
+            ids, past = state
+            logits, past = step(models.Tokens(ids, jnp.ones_like(ids), positions[:, None]), past)
+            return (_likeliest(logits), past), _likeliest(logits)[:, 0]
+
+        (rows, width), segment_ids = batch["ids"].shape, batch["ids_segment_ids"]
+        empty = self._model.start(rows, width + self._limit - 1)
+        logits, past = step(models.Tokens(batch["ids"], segment_ids, batch["positions"]), empty)
+        first = jnp.take_along_axis(_likeliest(logits), _separators(batch["ids"]), axis=1)
+        _, later = jax.lax.scan(write, (first, past), batch["later_positions"][:, :-1].T)
+        return jnp.hstack([first, later.T])
+
+    def _kept(self, written: np.ndarray, target: np.ndarray) -> np.ndarray:
+        return written[: len(target)]  # An answer that runs on is wrong, and has no positions.
+
+
+class UntilFirstError(Greedy):
+    """Greedy decoding as far as its first wrong token, in one pass over the prompt and the target.
+
+    Until it errs, greedy decoding reads what the target has. So its next token is the likeliest one
+    after that much of the target. This needs neither a cache nor a step for each token.
+    """
+
+    def _fields(self, split: Split) -> dict[str, Ragged]:
+        return split.fields
+
+    def _positions_needed(self, splits: Sequence[Split]) -> int:
+        return max(split.positions_needed for split in splits)
+
+    def _generate(self, params: Params, batch: Any) -> jax.Array:
+        read = {name: x[:, :-1] for name, x in batch.items()}
+        tokens = models.Tokens(read["ids"], read["ids_segment_ids"], read.get("positions"))
+        logits: Any = self._model.apply({"params": params}, tokens)
+        slots = _separators(read["ids"]) + jnp.arange(self._limit)
+        # Slots beyond a row's end come after its target's, so `_kept` drops them.
+        return jnp.take_along_axis(_likeliest(logits), slots, axis=1, fill_value=-1)
+
+    def _kept(self, written: np.ndarray, target: np.ndarray) -> np.ndarray:
+        wrong = np.flatnonzero(written[: len(target)] != target)
+        return written[: wrong[0] + 1 if len(wrong) else len(target)]
+
+
+def _likeliest(logits: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(logits).any(-1), -1, logits.argmax(-1)).astype(jnp.int32)
+
+
+def _separators(ids: jax.Array) -> jax.Array:
+    """The slot of each row's separator, as a column."""
+    return jnp.argmax(ids == SEPARATOR, axis=1, keepdims=True)
+
+
+def _prompts(split: Split, field: Ragged) -> Ragged:
+    """Each sequence's ids or positions, up to and including those of its one separator."""
     ends = np.flatnonzero(split.ids.values == SEPARATOR) + 1
-    return Ragged(split.ids.values, split.ids.starts, ends - split.ids.starts)
+    return Ragged(field.values, field.starts, ends - split.ids.starts)
+
+
+def _after_prompts(split: Split, field: Ragged) -> Ragged:
+    skipped = _prompts(split, field).lengths
+    return Ragged(field.values, field.starts + skipped, field.lengths - skipped)

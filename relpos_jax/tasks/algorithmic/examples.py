@@ -1,6 +1,6 @@
 """What a problem returns, and the text that the model reads and writes for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from relpos_jax.errors import InputError
@@ -29,7 +29,23 @@ class Example(NamedTuple):
     steps: Iterable[Step] = ()
 
 
-def spell(example: Example, scratchpad: str) -> str:
+class PositionedExample(NamedTuple):
+    """An example that gives each token its position, in place of 0, 1, 2, ...
+
+    `positions` has an integer from 0 up for each token of the prompt, then one for the separator,
+    then one for each token of the answer. They may repeat, and come in any order. Decoding is given
+    them too, so they must follow from the prompt alone, or they give the answer away.
+
+    >>> PositionedExample("copy a b", "a b", positions=[0, 1, 2, 0, 1, 2]).answer
+    'a b'
+    """
+
+    prompt: str
+    answer: str
+    positions: Sequence[int]
+
+
+def spell(example: Example | PositionedExample, scratchpad: str) -> str:
     """Returns the whole sequence, with the parts of each step that `scratchpad` names.
 
     >>> spell(Example("add 1 2", "3", [Step("1 2", "1 + 2", "3")]), "co")
@@ -37,6 +53,11 @@ def spell(example: Example, scratchpad: str) -> str:
     """
     working = []
     if scratchpad:
+        if isinstance(example, PositionedExample):
+            raise InputError(
+                f"data.scratchpad is {scratchpad!r}, but a problem that gives positions has no "
+                "steps. Leave data.scratchpad empty."
+            )
         steps = [_spell_step(step, scratchpad) for step in example.steps]
         if not any(steps):
             raise InputError(

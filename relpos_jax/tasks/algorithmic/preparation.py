@@ -5,7 +5,9 @@ import functools
 import hashlib
 import itertools
 import logging
+import numbers
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,11 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from relpos_jax.data import layouts
 from relpos_jax.data.ragged import Ragged
-from relpos_jax.data.record import Fingerprint, Record
+from relpos_jax.data.record import Fingerprint, Record, counts
 from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
 from relpos_jax.tasks.algorithmic import examples, problems
+from relpos_jax.tasks.algorithmic.examples import PositionedExample
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +28,7 @@ VOCABULARY_FILE = "vocabulary.json"
 # Every token is in the vocabulary, so id 0 is free to be the padding.
 _RESERVED = ("<unk>", *examples.MARKS)
 PAD, SEPARATOR, ANSWER, END = range(len(_RESERVED))
+_WITH_POSITIONS = "train_with_positions"
 _SCRATCHPAD = re.compile(f"{examples.SEPARATOR}.*{examples.ANSWER}")
 
 
@@ -35,12 +39,31 @@ class Split:
     lines: list[str]
     ids: Ragged
     lengths: list[int]
+    positions: Ragged | None = None
+    """One for each id, if the problem gives them. The end mark's is 0, and predicts nothing."""
+
+    @property
+    def fields(self) -> dict[str, Ragged]:
+        return {"ids": self.ids} | ({} if self.positions is None else {"positions": self.positions})
+
+    @property
+    def positions_needed(self) -> int:
+        """How many a scheme must have, to read these sequences."""
+        if self.positions is None:
+            return int(self.ids.lengths.max()) - 1
+        return int(self.positions.values.max()) + 1
+
+    def at(self, length: int) -> "Split":
+        """The examples of one length."""
+        chosen = [index for index, own in enumerate(self.lengths) if own == length]
+        fields = {name: Ragged.of(x[i] for i in chosen) for name, x in self.fields.items()}
+        return Split([self.lines[i] for i in chosen], lengths=[length] * len(chosen), **fields)
 
     def buckets(self, rows: int, count: int) -> list[layouts.Bucket]:
         """At most `count` widths with the least padding, and `rows` rows whatever the width."""
         return [
             layouts.Bucket(layouts.Shape(rows, bucket.shape.widths), bucket.members)
-            for bucket in layouts.by_length({"ids": self.ids}, tokens=1, count=count)
+            for bucket in layouts.by_length(self.fields, tokens=1, count=count)
         ]
 
 
@@ -49,6 +72,10 @@ class Prepared:
     words: Words
     splits: dict[str, Split]
     fingerprints: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
+
+    @property
+    def has_positions(self) -> bool:
+        return self.splits["train"].positions is not None
 
     def facts(self) -> dict[str, Any]:
         """What a reader of the scores has to know about the data."""
@@ -59,27 +86,41 @@ class Prepared:
         }
 
     def test_sha256(self) -> str:
-        """Leaves the scratchpad out, so that runs with and without one can be compared."""
+        """Leaves the scratchpad and the positions out, so that runs without them compare too."""
         digest = hashlib.sha256()
-        for name in ("seen", "unseen"):
-            bare = [_SCRATCHPAD.sub(examples.SEPARATOR, line) for line in self.splits[name].lines]
-            digest.update(repr(bare).encode())
+        for name, split in self.splits.items():
+            if name not in ("train", "valid"):
+                bare = [_SCRATCHPAD.sub(examples.SEPARATOR, line) for line in split.lines]
+                digest.update(repr(bare).encode())
         return digest.hexdigest()
 
 
 def prepare(data: ConfigDict, folder: epath.Path, given: Words | None = None) -> Prepared:
     """Generates all splits. Unless a vocabulary is `given`, stores one in a new run's folder."""
     prepared = generate(data, given)
-    lines = itertools.chain.from_iterable(split.lines for split in prepared.splits.values())
+    lines = itertools.chain.from_iterable(map(_recorded, prepared.splits.values()))
     record = Record(
         folder, lines, " with the scratchpad ".join(filter(None, [data.problem, data.scratchpad]))
     )
     if record.is_new:
         if given is None:
             prepared.words.save(folder / VOCABULARY_FILE)
-        record.write({name: len(split.lines) for name, split in prepared.splits.items()})
+        sizes = {name: len(split.lines) for name, split in prepared.splits.items()}
+        record.write(sizes | ({_WITH_POSITIONS: sizes["train"]} if prepared.has_positions else {}))
     fingerprints = {"train": record.fingerprint, **prepared.fingerprints}
     return dataclasses.replace(prepared, fingerprints=fingerprints)
+
+
+def _recorded(split: Split) -> Iterator[str]:
+    """What a run must find unchanged when it resumes."""
+    yield from split.lines
+    if split.positions is not None:
+        yield repr(split.positions.values.tolist())
+
+
+def trained_with_positions(folder: epath.Path) -> bool:
+    """Whether the problem of the run in `folder` gave its tokens their positions."""
+    return _WITH_POSITIONS in counts(folder)
 
 
 def generate(data: ConfigDict, given: Words | None) -> Prepared:
@@ -96,18 +137,29 @@ def generate(data: ConfigDict, given: Words | None) -> Prepared:
 # A sweep checks its variants in turn, and those of a group share their data.
 @functools.lru_cache(1)
 def _generate(data: FrozenConfigDict, given: tuple[str, ...]) -> Prepared:
-    lines: dict[str, list[str]] = {name: [] for name in problems.SPLITS}
-    lengths: dict[str, list[int]] = {name: [] for name in problems.SPLITS}
-    for name in problems.SPLITS:
+    named = problems.splits(data)
+    lines: dict[str, list[str]] = {name: [] for name in named}
+    lengths: dict[str, list[int]] = {name: [] for name in named}
+    positions: dict[str, list[list[int]]] = {name: [] for name in named}
+    for name, problem in named.items():
         for length, example in problems.draw(data, name):
             line = examples.spell(example, data.scratchpad)
             if sum(map(line.count, _RESERVED)) != (3 if data.scratchpad else 2):
                 raise InputError(
-                    f"{data.problem} made the example {line!r}, but {', '.join(_RESERVED)} are "
+                    f"{problem} made the example {line!r}, but {', '.join(_RESERVED)} are "
                     "reserved. Use other tokens in prompts, answers and steps."
                 )
             lines[name].append(line)
             lengths[name].append(length)
+            if data.use_positions and isinstance(example, PositionedExample):
+                positions[name].append(_positions(problem, example, line))
+        if len(positions[name]) != (len(lines[name]) if positions["train"] else 0):
+            mixed = [data.problem, data.extra_train, problem]
+            raise InputError(
+                f"Of the examples of {' and '.join(dict.fromkeys(filter(None, mixed)))}, some "
+                "give positions and some do not. Return a PositionedExample for all or for none, "
+                "or set data.use_positions to False."
+            )
 
     tokens = {name: {t for line in texts for t in line.split()} for name, texts in lines.items()}
     every = set[str]().union(*tokens.values())
@@ -123,7 +175,28 @@ def _generate(data: FrozenConfigDict, given: tuple[str, ...]) -> Prepared:
         )
     words = Words(given or [*_RESERVED, *sorted(every.difference(_RESERVED))])
     splits = {
-        name: Split(texts, Ragged.of(words.encode(line.split()) for line in texts), lengths[name])
+        name: Split(
+            texts,
+            Ragged.of(words.encode(line.split()) for line in texts),
+            lengths[name],
+            Ragged.of(positions[name]) if positions[name] else None,
+        )
         for name, texts in lines.items()
     }
     return Prepared(words, splits)
+
+
+def _positions(problem: str, example: PositionedExample, line: str) -> list[int]:
+    """Returns a position for each token of `line`."""
+    given, needed = example.positions, line.count(" ")
+    if not hasattr(given, "__len__") or len(given) != needed:
+        raise InputError(
+            f"{problem} gave {line!r} the positions {given!r}. Give a list of {needed}: one for "
+            f"each token but {examples.END}."
+        )
+    are_integers = all(issubclass(kind, numbers.Integral) for kind in set(map(type, given)))
+    if not are_integers or min(given) < 0 or max(given) >= 2**31:
+        raise InputError(
+            f"{problem} gave {line!r} the positions {given!r}. Give integers from 0 to 2**31 - 1."
+        )
+    return [*given, 0]

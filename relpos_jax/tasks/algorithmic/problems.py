@@ -1,5 +1,6 @@
 """The table of problems, and each split's examples of one."""
 
+import itertools
 import pkgutil
 from collections.abc import Callable, Iterator
 from random import Random
@@ -7,11 +8,11 @@ from typing import Any
 
 from relpos_jax.data import scan
 from relpos_jax.errors import InputError
-from relpos_jax.tasks.algorithmic import arithmetic, pcfg, sequences
-from relpos_jax.tasks.algorithmic.examples import Example
+from relpos_jax.tasks.algorithmic import arithmetic, coupled, pcfg, sequences
+from relpos_jax.tasks.algorithmic.examples import Example, PositionedExample
 
-Generator = Callable[[Random, int], Example]
-Drawn = Iterator[tuple[int, Example]]
+Generator = Callable[[Random, int], Example | PositionedExample]
+Drawn = Iterator[tuple[int, Example | PositionedExample]]
 """Examples, each with its length."""
 
 GENERATORS: dict[str, Generator] = {
@@ -33,24 +34,53 @@ GENERATORS: dict[str, Generator] = {
         arithmetic.parity,
         arithmetic.lego,
         pcfg.pcfg,
+        coupled.coupled_copy,
+        coupled.coupled_reverse,
+        coupled.coupled_addition,
+        coupled.coupled_unequal,
+        coupled.coupled_carries,
+        coupled.coupled_nines,
     )
 }
 
-SPLITS = ("train", "valid", "seen", "unseen")
-"""The last two are the test data."""
+AT_SEEN_LENGTHS = ("train", "valid", "seen")
+
+
+def splits(data: Any) -> dict[str, str]:
+    """Returns each split's problem, given the config's `data`. From "seen" on, all are tests."""
+    return dict.fromkeys((*AT_SEEN_LENGTHS, "unseen"), data.problem) | extra_tests(data)
+
+
+def extra_tests(data: Any) -> dict[str, str]:
+    """Returns the further problems that are scored at the unseen lengths, by their split."""
+    return {f"extra_{number}": name for number, name in enumerate(_names(data.extra_tests), 1)}
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []
 
 
 def draw(data: Any, split: str) -> Drawn:
     """Returns a split's examples, given the config's `data`. The scratchpad has no say in them."""
-    lengths = range(data.min_length, data.train_length + 1)
-    if split == "unseen":
-        lengths = range(data.train_length + 1, data.test_length + 1)
-    count = {"train": data.train_examples, "valid": data.valid_examples}.get(
-        split, data.test_examples
+    own = splits(data)[split]
+
+    def at(lengths: range, stream: str, count: int, problem: str = own) -> Drawn:
+        if problem == "scan":
+            return _scan(data.seed, split, lengths, count)
+        return _generate(problem, Random(f"{data.seed} {stream}"), lengths, count)
+
+    seen = range(data.min_length, data.train_length + 1)
+    if split == "train":
+        others = (at(seen, f"train {x}", data.train_examples, x) for x in _names(data.extra_train))
+        return itertools.chain(at(seen, split, data.train_examples), *others)
+    if split in AT_SEEN_LENGTHS:
+        return at(seen, split, data.valid_examples if split == "valid" else data.test_examples)
+    if not data.test_lengths:
+        return at(range(data.train_length + 1, data.test_length + 1), "unseen", data.test_examples)
+    # A length has the same examples whichever others are chosen with it.
+    return itertools.chain.from_iterable(
+        at(range(x, x + 1), f"unseen {x}", data.test_examples) for x in data.test_lengths
     )
-    if data.problem == "scan":
-        return _scan(data.seed, split, lengths, count)
-    return _generate(data.problem, Random(f"{data.seed} {split}"), lengths, count)
 
 
 def _generate(name: str, rng: Random, lengths: range, count: int) -> Drawn:
@@ -58,7 +88,8 @@ def _generate(name: str, rng: Random, lengths: range, count: int) -> Drawn:
     for index in range(count):
         length = lengths[index % len(lengths)]
         example = generator(rng, length)
-        if not isinstance(example, Example) or not all(isinstance(x, str) for x in example[:2]):
+        is_example = isinstance(example, Example | PositionedExample)
+        if not is_example or not all(isinstance(x, str) for x in example[:2]):
             raise InputError(
                 f"{name} returned {example!r}. Return Example(prompt, answer), from "
                 "relpos_jax.tasks.algorithmic, with two strings."
@@ -89,7 +120,7 @@ def _find(name: str) -> Generator:
         return GENERATORS[name]
     if ":" not in name:
         raise InputError(
-            f"data.problem is {name!r}; choose from {', '.join(GENERATORS)}, scan, or give "
+            f"There is no problem {name!r}; choose from {', '.join(GENERATORS)}, scan, or give "
             "package.module:function."
         )
     try:

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from relpos_jax import checks
 from relpos_jax import config as configs
 from relpos_jax.errors import InputError
+from relpos_jax.tasks.algorithmic import problems
 from relpos_jax.tasks.algorithmic.examples import PARTS
 
 SECTIONS: dict[str, dict[str, Any]] = {
@@ -16,6 +17,10 @@ SECTIONS: dict[str, dict[str, Any]] = {
         "min_length": 1,
         "train_length": 20,
         "test_length": 40,
+        "test_lengths": (),
+        "extra_train": "",
+        "extra_tests": "",
+        "use_positions": True,
         "train_examples": 100_000,
         "valid_examples": 1000,
         "test_examples": 1000,
@@ -24,7 +29,7 @@ SECTIONS: dict[str, dict[str, Any]] = {
         "rows": 64,
         "buckets": 1,
     },
-    "evaluation": {"rows": 100},
+    "evaluation": {"rows": 100, "stop_at_error": False},
 }
 
 
@@ -41,7 +46,7 @@ def check(config: ConfigDict) -> None:
     for name in ("data.seed", "data.vocab_size"):
         checks.integer(name, config[name], 0)
     checks.integer("data.train_length", data.train_length, data.min_length)
-    checks.integer("data.test_length", data.test_length, data.train_length + 1)
+    _check_unseen_lengths(data)
     # Every length needs an example.
     seen, unseen = data.train_length - data.min_length + 1, data.test_length - data.train_length
     checks.integer("data.train_examples", data.train_examples, seen)
@@ -52,3 +57,28 @@ def check(config: ConfigDict) -> None:
             f"data.scratchpad is {data.scratchpad!r}; give some of the letters {''.join(PARTS)} "
             "in that order, or an empty string for no scratchpad."
         )
+    if data.scratchpad and config.evaluation.stop_at_error:
+        raise InputError(
+            "evaluation.stop_at_error is set, but a scratchpad with an error may still end in the "
+            "right answer. Set it to False, or leave data.scratchpad empty."
+        )
+    tested = [data.problem, *problems.extra_tests(data).values()]
+    if len(set(tested)) < len(tested):
+        raise InputError(
+            f"data.extra_tests is {data.extra_tests!r}; name each problem once, and leave out "
+            f"data.problem, {data.problem}, which is scored anyway."
+        )
+
+
+def _check_unseen_lengths(data: ConfigDict) -> None:
+    if not data.test_lengths:
+        checks.integer("data.test_length", data.test_length, data.train_length + 1)
+    elif data.test_length:
+        raise InputError(
+            f"data.test_length is {data.test_length} and data.test_lengths is {data.test_lengths}, "
+            "but only one can say which lengths to test. Set the first to 0, or the second to ()."
+        )
+    for length in data.test_lengths:
+        checks.integer("A length in data.test_lengths", length, data.train_length + 1)
+    if list(data.test_lengths) != sorted(set(data.test_lengths)):
+        raise InputError(f"data.test_lengths is {data.test_lengths}; give each once, in order.")

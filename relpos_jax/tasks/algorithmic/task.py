@@ -1,8 +1,7 @@
 """The algorithmic task: its model, its loss on the target alone, and exact match by length."""
 
-import collections
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -12,17 +11,15 @@ import numpy as np
 from relpos_jax import models
 from relpos_jax.data import batching
 from relpos_jax.data.words import Words
+from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
 from relpos_jax.pretrained.tokenizer import Tokenizer, WordCodec
-from relpos_jax.tasks.algorithmic import decoding, outputs, preparation, settings
-from relpos_jax.tasks.algorithmic.outputs import Output
+from relpos_jax.tasks.algorithmic import outputs, preparation, scoring, settings
 from relpos_jax.tasks.algorithmic.preparation import ANSWER, END, PAD, SEPARATOR
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
 
 LEARNT = 0.95
 """The accuracy at seen lengths below which a run says little about longer ones."""
-
-_SCORED = ("valid", "seen", "unseen")
 
 
 class Algorithmic(Task):
@@ -32,6 +29,8 @@ class Algorithmic(Task):
     vocabulary_files = (preparation.VOCABULARY_FILE,)
     scoring_fields = (
         "data.test_length",
+        "data.test_lengths",
+        "data.extra_tests",
         "data.test_examples",
         "data.valid_examples",
         "evaluation.",
@@ -52,10 +51,18 @@ class Algorithmic(Task):
 
     def _take(self, prepared: preparation.Prepared) -> None:
         self._data = prepared
-        splits, scratchpad = self._data.splits, bool(self.config.data.scratchpad)
-        self._scheme.check_length(int(splits["train"].ids.lengths.max()) - 1)
-        scored = (splits[name] for name in _SCORED)
-        self._greedy = decoding.Greedy(self.model, self.words, scored, scratchpad)
+        if prepared.has_positions and not self._keeps_offsets:
+            raise InputError(
+                f"position.scheme={self.config.position.scheme} spreads the positions out, which "
+                f"would undo those that {self.config.data.problem} gives. Use another scheme, or "
+                "set data.use_positions to False."
+            )
+        self._scheme.check_length(prepared.splits["train"].positions_needed)
+        self._scoring = scoring.Scoring(self.model, prepared, self.config)
+
+    @property
+    def _keeps_offsets(self) -> bool:
+        return all(part.keeps_offsets for part in self._scheme.parts)
 
     def init(self, key: jax.Array) -> Params:
         return self.model.init(key, models.Tokens(jnp.zeros((1, 1), jnp.int32)))["params"]
@@ -63,7 +70,7 @@ class Algorithmic(Task):
     def batches(self, start: int) -> Iterator[Batch]:
         train = self._data.splits["train"]
         buckets = train.buckets(self.config.data.rows, self.config.data.buckets)
-        shuffled = batching.ShuffledBatches({"ids": train.ids}, buckets, self.config.seed)
+        shuffled = batching.ShuffledBatches(train.fields, buckets, self.config.seed)
         return shuffled.starting_at(start)
 
     def loss(
@@ -76,32 +83,22 @@ class Algorithmic(Task):
         """At seen lengths only, so that no choice of checkpoint has seen a longer example."""
         valid, sums = self._data.splits["valid"], np.zeros(3)
         buckets = valid.buckets(self.config.evaluation.rows, 1)
-        for members, batch in batching.once_through({"ids": valid.ids}, buckets):
+        for members, batch in batching.once_through(valid.fields, buckets):
             sums += np.array(parallel(self._force)(params, batch), float)[:, : len(members)].sum(1)
         loss, weight, exact = sums.tolist()
         return {"loss": loss / weight, "whole_target": exact / len(valid.lines)}
 
     def test(self, params: Params, parallel: Parallel) -> dict[str, Any]:
-        written = {}
-        for name in _SCORED:
-            split = self._data.splits[name]
-            written[name] = self._greedy(params, parallel, split, self.config.evaluation.rows)
-            outputs.write(self.folder, name, written[name])
-        by_length = collections.defaultdict(list)
-        for output in written["seen"] + written["unseen"]:
-            by_length[str(output.length)].append(output)
-        return {
-            **{f"{name}_accuracy": _accuracy(rows) for name, rows in written.items()},
-            "accuracy_by_length": {length: _accuracy(rows) for length, rows in by_length.items()},
-            "examples_by_length": {length: len(rows) for length, rows in by_length.items()},
-            **self._data.facts(),
-        }
+        return self._scoring(params, parallel, self.folder) | self._data.facts()
 
     def summary(self, results: dict[str, Any]) -> str:
         data = self.config.data
+        extras = results.get("extra_tests", {})
         rows = [
             {"length": length, "examples": str(results["examples_by_length"][length])}
-            | {"exact match": f"{accuracy:.1%}", "": "seen" * (int(length) <= data.train_length)}
+            | {"exact match": f"{accuracy:.1%}"}
+            | {name: f"{own[length]:.1%}" if length in own else "" for name, own in extras.items()}
+            | {"": "seen" * (int(length) <= data.train_length)}
             for length, accuracy in results["accuracy_by_length"].items()
         ]
         lines = [tables.markdown(rows)]
@@ -115,8 +112,14 @@ class Algorithmic(Task):
         return "\n".join(lines)
 
     def probes(self, unseen: bool) -> list[Probe]:
+        if preparation.trained_with_positions(self.folder):
+            raise InputError(
+                f"{self.config.data.problem} gives its tokens their positions, but these analyses "
+                "count them 0, 1, 2, ... Give runs of a problem that does not."
+            )
         mark = ANSWER if self.config.data.scratchpad else SEPARATOR
-        rows = (row for split in _SCORED[1 + unseen :] for row in outputs.read(self.folder, split))
+        splits = ("unseen",) if unseen else ("seen", "unseen")
+        rows = (row for split in splits for row in outputs.read(self.folder, split))
         sequences = (self.words.encode(f"{row.prompt} {row.target}".split())[:-1] for row in rows)
         return [Probe((ids,), ids.index(mark)) for ids in sequences]
 
@@ -139,14 +142,11 @@ class Algorithmic(Task):
         """Returns each row's summed loss, its weight, and whether all its target is the argmax."""
         inputs, labels = batch["ids"][:, :-1], batch["ids"][:, 1:]
         # The causal mask hides the padding. Only a scheme that spreads positions must know of it.
-        consecutive = all(part.keeps_offsets for part in self._scheme.parts)
-        tokens = models.Tokens(inputs, None if consecutive else batch["ids_segment_ids"][:, 1:])
+        segment_ids = None if self._keeps_offsets else batch["ids_segment_ids"][:, 1:]
+        positions = batch["positions"][:, :-1] if "positions" in batch else None
+        tokens = models.Tokens(inputs, segment_ids, positions)
         logits: Any = self.model.apply({"params": params}, tokens, keys)
         in_target = (jnp.cumsum(inputs == SEPARATOR, axis=1) > 0) & (labels != PAD)
         losses = models.cross_entropy(logits, labels, smoothing)
         exact = jnp.all(logits.argmax(-1) == labels, axis=1, where=in_target)
         return losses.sum(1, where=in_target), in_target.sum(1, jnp.float32), exact
-
-
-def _accuracy(written: Sequence[Output]) -> float:
-    return sum(output.correct for output in written) / len(written)
