@@ -10,7 +10,8 @@ Suites:
   trainer        tokens a second and share of the peak, beside PyTorch if installed
   decoding       tokens a second, likewise
   structure      only if named: windows and the newer schemes on a long causal text, DeBERTa
-                 beside transformers, and a grid
+                 beside transformers, clipped RoPE, and a grid
+  pretrained     only if named: --model scoring and generating, beside transformers
 
 --config.NAME=VALUE changes the model of the steps, trainer and decoding, as for train.
 Run it on an idle machine.
@@ -46,6 +47,7 @@ def main() -> None:
     flag("shapes", lengths, "each BATCHxLENGTHxHEADSxWIDTH", type=shapes)
     flag("schemes", "shaw,t5,xl,alibi,rope,none", "names or sums", type=words)
     flag("implementations", "auto", "those of rp.attention", type=words)
+    flag("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "of the pretrained suite")
     flag("dtype", "float32", "of the activations", choices=["float32", "bfloat16"])
     flag("rounds", "7", "the least number of timed rounds of a case", type=int)
     flag("seconds", "20", "the least time that a case is timed for", type=float)
@@ -59,7 +61,7 @@ def main() -> None:
     from relpos_jax.studies.benchmark import cases, race, report
 
     for suite in args.suites:
-        checks.choice("--suites", suite, (*SUITES, "structure"))
+        checks.choice("--suites", suite, (*SUITES, "structure", "pretrained"))
     for implementation in args.implementations:
         checks.choice("--implementations", implementation, IMPLEMENTATIONS)
     for name in args.schemes:
@@ -74,9 +76,8 @@ def main() -> None:
 
     rules = race.Rules(args.rounds, args.seconds, int(args.memory_limit * 2**30))
     done = []
-    for case in cases.cases(
-        args.suites, args.shapes, args.schemes, args.implementations, args.dtype, overrides, rules
-    ):
+    chosen = args.suites, args.shapes, args.schemes, args.implementations, args.dtype
+    for case in cases.cases(*chosen, overrides, rules, args.model):
         done.append(case.run())
         report.write(done, args.output)
         print(report.table(done[-1]), end="\n\n", flush=True)

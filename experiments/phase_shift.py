@@ -13,18 +13,12 @@ It writes the JSON, and beside it the tables (.md) and a plot (.png). The tasks:
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from relpos_jax import cli
-from relpos_jax.errors import InputError
 
 PROMPTED = ("copa", "piqa", "winogrande", "arc_easy", "rte", "mrpc", "cola")
 TASKS = ("blimp", "perplexity", "globality", *PROMPTED, "matrix")
-
-
-def shifts(text: str) -> list[int]:
-    return [int(word) for word in text.split(",")]
 
 
 def parse() -> argparse.Namespace:
@@ -32,7 +26,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", required=True, help="a Hugging Face name or folder, or a language model's run")
     add("--task", default="blimp", choices=TASKS, metavar="TASK", help="(default: blimp)")
-    add("--shifts", type=shifts, metavar="K,K,...", help="(default: 0,100,200,300)")
+    add("--shifts", type=cli.integers, metavar="K,K,...", help="(default: 0,100,200,300)")
     add("--output", required=True, type=Path, metavar="FILE.json", help="where to write")
     add("--limit", type=int, metavar="N", help="only the first N examples of each file")
     add("--all_tokens", action="store_true", help="shift the first token too")
@@ -50,11 +44,7 @@ def parse() -> argparse.Namespace:
     add("--encoding", default="utf-8", help="of --data, unless it has a byte-order mark")
     add("--compare", nargs="+", default=[], type=Path, metavar="FILE.json", help="show these too")
     args = parser.parse_args()
-    if args.output.suffix != ".json":
-        parser.error(f"--output is {args.output}; give a name that ends in .json")
-    written = [args.output.with_suffix(suffix).resolve() for suffix in (".json", ".md", ".png")]
-    if args.data and Path(args.data).expanduser().resolve() in written:
-        parser.error(f"--output {args.output} would overwrite {args.data}; give another name")
+    cli.check_measurement_output(parser, args.output, args.data)
     names = [path.stem for path in (args.output, *args.compare)]
     if len(set(names)) < len(names):
         parser.error("--output and --compare name the curves; give each file a different name")
@@ -66,9 +56,6 @@ def main() -> None:
     task, model, at, compare, output = map(
         flags.pop, ("task", "model", "shifts", "compare", "output")
     )
-    folder = next(parent for parent in output.absolute().parents if parent.exists())
-    if output.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(f"{output} cannot be written. Give another --output.")
 
     from relpos_jax.studies.phase_shift import report, study
 

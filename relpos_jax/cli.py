@@ -53,6 +53,25 @@ def words(text: str) -> list[str]:
     return text.split(",")
 
 
+def integers(text: str) -> list[int]:
+    """Parses a flag's value `1,2,3`."""
+    return [int(word) for word in text.split(",")]
+
+
+def check_measurement_output(
+    parser: argparse.ArgumentParser, output: Path, source: str | None
+) -> None:
+    """Checks that a JSON file, with its .md and .png, can be written and will spare `source`."""
+    if output.suffix != ".json":
+        parser.error(f"--output is {output}; give a name that ends in .json")
+    written = [output.with_suffix(suffix).resolve() for suffix in (".json", ".md", ".png")]
+    if source and Path(source).expanduser().resolve() in written:
+        parser.error(f"--output {output} would overwrite {source}; give another name")
+    folder = next(parent for parent in output.absolute().parents if parent.exists())
+    if output.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"{output} cannot be written. Give another --output.")
+
+
 def make_output(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -72,13 +91,10 @@ def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
         index, count = part(text)
         return slice(index, None, count)
 
-    def seeds(text: str) -> list[int]:
-        return [int(word) for word in text.split(",")]
-
     names = ", ".join(name for name in bundled.files("configs") if name.startswith("sweeps/"))
     add = parser.add_argument
     add("--config", required=True, metavar="FILE", help=f"a sweep file, or one of: {names}")
-    add("--seeds", type=seeds, metavar="0,1,2", help="in place of the file's SEEDS")
+    add("--seeds", type=integers, metavar="0,1,2", help="in place of the file's SEEDS")
     add("--shard", type=shard, default="0/1", metavar="I/N", help="only part I, from 0, of N")
 
 

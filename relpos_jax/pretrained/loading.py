@@ -31,7 +31,7 @@ def load(source: epath.PathLike, *, dtype: str = "float32") -> Model:
     files = Files(source)
     if (values := files.json("config.json")) is None:
         raise InputError(f"{files.name} has no config.json, so it is neither a model nor a run.")
-    if files.folder is not None and "task" in values and "model_type" not in values:
+    if files.folder is not None and is_run(source):
         if dtype != "float32":
             raise InputError(
                 f"dtype is for imported models, but {files.name} is a run; leave it out."
@@ -54,6 +54,12 @@ def load(source: epath.PathLike, *, dtype: str = "float32") -> Model:
         params = weights.convert(family, arch, arrays, dtype)
     tokenizer = read_tokenizer(files, family, config, arch)
     return Model(params, family.kind, arch, tokenizer, _train_length(config, arch))
+
+
+def is_run(source: epath.PathLike) -> bool:
+    files = Files(source)
+    values = files.json("config.json") or {} if files.folder is not None else {}
+    return "task" in values and "model_type" not in values
 
 
 @contextlib.contextmanager

@@ -18,13 +18,27 @@ import jax
 
 from relpos_jax import allocator
 from relpos_jax.errors import RunError
-from relpos_jax.studies.benchmark import attention, structure, training
+from relpos_jax.studies.benchmark import attention, language_model, structure, training
 from relpos_jax.studies.benchmark.race import Row, Rules
 
 STRUCTURED = (
     ("Causal attention", structure.causal, (1, 4096, 8, 64)),
+    ("Clipped RoPE, causal", structure.clipped, (1, 8192, 8, 64)),
     ("Disentangled attention", structure.disentangled, (1, 2048, 8, 64)),
     ("A grid of 32 x 32", structure.grid, (4, 1024, 8, 64)),
+)
+USES = (
+    *(
+        (
+            "Scoring {} x {:,} tokens".format(*shape),
+            functools.partial(language_model.scoring, shape),
+        )
+        for shape in language_model.SCORED
+    ),
+    (
+        f"Generating {language_model.GENERATED} tokens after {language_model.PROMPT}",
+        language_model.generation,
+    ),
 )
 
 
@@ -62,6 +76,7 @@ def cases(
     dtype: str,
     overrides: dict[str, Any],
     rules: Rules,
+    model: str = "",
 ) -> Iterator[Case]:
     changes = "".join(f", {name}={value}" for name, value in overrides.items())
     overrides = {**overrides, "model.dtype": dtype}
@@ -91,6 +106,9 @@ def cases(
             title = f"{name.capitalize()}: multi30k size{changes}, {dtype}, the commands' allocator"
             measure = functools.partial(function, overrides, rules)
             yield Case(name, title, measure, tuned_allocator=True)
+    for title, use in USES if "pretrained" in suites else ():
+        measure = functools.partial(use, model, dtype, rules)
+        yield Case("pretrained", f"{title}: {model}, {dtype}", measure, tuned_allocator=True)
 
 
 def _machine() -> dict[str, Any]:

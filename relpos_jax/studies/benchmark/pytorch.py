@@ -201,3 +201,24 @@ def greedy(arch: Architecture, source: np.ndarray, length: int) -> Contender:
                 ids = torch.cat([ids, model.logits(last).argmax(-1)], 1)
 
     return Contender(run)
+
+
+def _published(source: str, dtype: str) -> Any:
+    import transformers
+
+    name, _, revision = source.partition("@")
+    kind: Any = transformers.AutoModelForCausalLM
+    return kind.from_pretrained(name, revision=revision or "main", dtype=dtype).eval()
+
+
+def scoring(source: str, dtype: str, ids: np.ndarray) -> Contender:
+    model, inputs = _published(source, dtype), torch.tensor(ids).long()
+    score = torch.inference_mode()(model)
+    return Contender(lambda: score(inputs, labels=inputs, use_cache=False).loss.item())
+
+
+def generation(source: str, dtype: str, ids: np.ndarray, length: int) -> Contender:
+    model, inputs = _published(source, dtype), torch.tensor(ids).long()
+    options = {"min_new_tokens": length, "max_new_tokens": length, "pad_token_id": 0}
+    generate, seen = torch.inference_mode()(model.generate), torch.ones_like(inputs)
+    return Contender(lambda: generate(inputs, attention_mask=seen, do_sample=False, **options))

@@ -24,9 +24,13 @@ def causal(shape: Shape, dtype: str, rules: Rules) -> list[Row]:
         "shaw": shaw,
         f"shaw, window of {WINDOW}": shaw + schemes.Window(WINDOW),
         **{name: schemes.from_config({"scheme": name}) for name in names},
-        f"rope, clip of {WINDOW}": schemes.RoPE(clip=WINDOW),
     }
     return race(_ours(raced, shape, dtype, causal=True), rules)
+
+
+def clipped(shape: Shape, dtype: str, rules: Rules) -> list[Row]:
+    raced = {f"rope, clip of {clip}": schemes.RoPE(clip=clip) for clip in (128, 1024, 4096)}
+    return race(_ours({"rope": schemes.RoPE(), **raced}, shape, dtype, causal=True), rules)
 
 
 def disentangled(shape: Shape, dtype: str, rules: Rules) -> list[Row]:

@@ -1,17 +1,14 @@
-"""A measurement's three files: JSON, tables and a plot."""
+"""The tables and the plot of each task."""
 
-import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import matplotlib
-from etils import epath
 from matplotlib.figure import Figure
 
 from relpos_jax.metrics import by_shift
 from relpos_jax.metrics.tables import plain
-from relpos_jax.storage import atomic, versioned
+from relpos_jax.studies import measurement
 from relpos_jax.studies.phase_shift import figures
 
 Results = dict[str, Any]
@@ -19,17 +16,13 @@ Results = dict[str, Any]
 
 def write(results: Results, others: Mapping[str, Results], output: Path) -> str:
     """Writes `output` and, beside it, its .md and .png. Returns the tables."""
-    versioned.write(output, results)
-    # A dollar sign in a name is not mathematics.
-    with matplotlib.rc_context({"text.parse_math": False}):
-        show = {"matrix": _matrix, "globality": _globality}.get(results["task"])
-        parts, figure = show(results) if show else _scores({output.stem: results, **others})
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=90)
-    text = "\n\n".join([_heading(results), *parts])
-    atomic.write(epath.Path(output.with_suffix(".png")), image.getvalue())
-    atomic.write(epath.Path(output.with_suffix(".md")), f"{text}\n".encode())
-    return text
+
+    def show() -> tuple[str, Figure]:
+        special = {"matrix": _matrix, "globality": _globality}.get(results["task"])
+        parts, figure = special(results) if special else _scores({output.stem: results, **others})
+        return "\n\n".join([_heading(results), *parts]), figure
+
+    return measurement.write(results, show, output)
 
 
 def _heading(results: Results) -> str:

@@ -1,0 +1,1 @@
+"""How a language model reads beyond its training length. See docs/context.md."""

@@ -1,0 +1,79 @@
+"""Running a model over one long input at a time, and keeping what has been measured."""
+
+import hashlib
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from relpos_jax import models, pretrained
+from relpos_jax.errors import RunError
+from relpos_jax.storage import atomic
+
+# All the logits of a long input would take more memory than the model.
+_LOGITS_AT_ONCE = 256
+
+
+class Pass(NamedTuple):
+    """The model reads all of `ids` but the last, and the last `scored` of them are predicted."""
+
+    model: pretrained.Model
+    ids: np.ndarray
+    scored: int
+
+
+class Scores(NamedTuple):
+    """For each scored token, its loss in nats, and whether it was the likeliest."""
+
+    losses: np.ndarray
+    is_top: np.ndarray
+
+
+class Reader:
+    """Stores each pass in `folder`, under a hash of all that decides its scores."""
+
+    def __init__(self, model: pretrained.Model, folder: Path, code: str) -> None:
+        self._folder, self._hash = folder, hashlib.sha256(code.encode())
+        for weights in jax.tree.leaves(model.params):
+            self._hash.update(np.ravel(weights).view(np.uint8))
+
+    def path(self, job: Pass) -> Path:
+        digest = self._hash.copy()
+        digest.update(repr((job.model.arch, job.ids.tolist(), job.scored)).encode())
+        return self._folder / f"{digest.hexdigest()[:32]}.npz"
+
+    def score(self, job: Pass) -> Scores:
+        if not (path := self.path(job)).exists():
+            file = io.BytesIO()
+            np.savez(file, **_measure(job)._asdict())
+            atomic.write(epath.Path(path), file.getvalue())
+        with np.load(path) as stored:
+            return Scores(**stored)
+
+
+def _measure(job: Pass) -> Scores:
+    hidden = _hidden(job.model, job.ids[:-1])[-job.scored :]
+    scores = Scores(*map(np.asarray, _predict(job.model, hidden, job.ids[-job.scored :])))
+    if not np.isfinite(scores.losses).all():
+        raise RunError(f"On {len(job.ids) - 1:,} tokens the model gives NaN. Check its weights.")
+    return scores
+
+
+@jax.jit
+def _hidden(model: pretrained.Model, ids: jax.Array) -> jax.Array:
+    return model.hidden(models.Tokens(ids[None]))[0]
+
+
+@jax.jit
+def _predict(
+    model: pretrained.Model, hidden: jax.Array, ids: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    def predict(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        logits = model.head(pair[0])
+        return models.cross_entropy(logits, pair[1]), jnp.argmax(logits) == pair[1]
+
+    return jax.lax.map(predict, (hidden, ids), batch_size=_LOGITS_AT_ONCE)

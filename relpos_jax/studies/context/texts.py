@@ -1,0 +1,57 @@
+"""A user's text as samples of one length, and as the windows of a sliding context."""
+
+import numpy as np
+
+from relpos_jax import pretrained
+from relpos_jax.data import text
+from relpos_jax.errors import InputError
+from relpos_jax.studies.context.reader import Pass
+from relpos_jax.tasks.language_model.preparation import stream
+
+# No text needs this many, and the rest of a large file is not worth encoding.
+_CHARACTERS_PER_TOKEN = 100
+
+
+def opening(tokenizer: pretrained.Tokenizer) -> list[int]:
+    """The start token, if the model's tokenizer puts one before every text."""
+    has_start = tokenizer.template.startswith("bos") and tokenizer.bos is not None
+    return [tokenizer.bos or 0] if has_start else []
+
+
+def read(
+    path: str,
+    encoding: str,
+    tokenizer: pretrained.Tokenizer,
+    by_line: bool,
+    samples: int,
+    length: int,
+) -> np.ndarray:
+    """Returns [samples, length + 1] ids: stretches of the file that follow one another.
+
+    `by_line` ends each line with the end token, as a run was trained, and not with a line break.
+    """
+    start = opening(tokenizer)
+    needed = samples * (length + 1 - len(start))
+    lines = text.read_lines(path, encoding, option="--encoding")
+    whole = "\n".join(lines)[: _CHARACTERS_PER_TOKEN * needed]
+    ids = stream(tokenizer, whole.split("\n")) if by_line else tokenizer.encode([whole])[0]
+    if len(ids) < needed:
+        raise InputError(
+            f"{path} has {len(ids):,} tokens, but {needed:,} are needed. Give a longer text, or "
+            "lower --samples or --lengths."
+        )
+    rows = np.reshape(ids[:needed], (samples, -1))
+    return np.array([[*start, *row] for row in rows], np.int32)
+
+
+def windows(model: pretrained.Model, ids: np.ndarray, stride: int) -> list[Pass]:
+    """Passes of the training length that score each token once, `stride` further each time."""
+    assert model.train_length is not None
+    start, size = opening(model.tokenizer), min(model.train_length, len(ids) - 1)
+    ends = [*range(size, len(ids) - 1, stride), len(ids) - 1]
+    return [
+        Pass(
+            model, np.array([*start, *ids[end - size + len(start) : end + 1]], np.int32), end - done
+        )
+        for done, end in zip([0, *ends], ends, strict=False)
+    ]
