@@ -60,7 +60,12 @@ USERS_FILES = {
         for side in ("en", "de")
     },
 }
-MODELS = {"gpt2": "gpt2", "distilbert/distilgpt2": "gpt2", "FacebookAI/roberta-base": "roberta"}
+MODELS = {
+    "gpt2": "gpt2",
+    "distilbert/distilgpt2": "gpt2",
+    "FacebookAI/roberta-base": "roberta",
+    "EleutherAI/pythia-70m": "gpt_neox",
+}
 # A whole command, with the lines that continue it.
 NEEDS_COMPILER = re.compile(r"(?m)^(?:.*\\\n)*.*--compile_for(?:.*\\\n)*.*\n")
 EARLIER = {

@@ -47,9 +47,9 @@ def assert_same(model, other, **tolerance):
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("gpt2", {"model_type": "llama"}, "architecture 'llama' .* one of gpt2, opt"),
+        ("gpt2", {"model_type": "mamba"}, "architecture 'mamba' .* one of gpt2, opt"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is True"),
-        ("gpt2", {"activation_function": "silu"}, "activation_function is 'silu'"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function is 'mish'"),
         ("gpt2", {"n_head": None}, "n_head is None"),
         ("gpt2", {"quantization_config": {"bits": 4}}, "has quantization_config"),
         ("gpt2", {"n_positions": 32}, r"wpe.weight has shape \(64, 16\), .* \(32, 16\)"),

@@ -1,6 +1,7 @@
 """Imported models against transformers."""
 
 import copy
+import dataclasses
 import functools
 import json
 import shutil
@@ -204,7 +205,6 @@ PUBLISHED = {
     "facebook/bart-base": ("bos", "eos", "pad"),
     "google-t5/t5-small": ("eos", "pad"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("bos", "eos", "pad"),
-    "EleutherAI/pythia-70m": ("bos", "eos"),
 }
 
 
@@ -223,3 +223,37 @@ def test_published_models(torch, transformers, name):
     assert ids == pairs.input_ids
     assert types == pairs.get("token_type_ids", [[0] * len(row) for row in ids])
     compare(torch, model, open_peer(transformers, model, name), ids, types, 1e-3)
+
+
+@pytest.mark.optimised
+def test_pythia_as_far_as_float32_allows(torch, transformers):
+    """Its logits are over 1,000, and transformers' own two forms of attention differ by 0.01."""
+    with hub.needed():
+        model = pretrained.load(name := "EleutherAI/pythia-70m")
+    tokenizer, theirs = model.tokenizer, transformers.AutoTokenizer.from_pretrained(name)
+    assert tokenizer.frame(TEXTS)[0] == theirs(TEXTS).input_ids
+    assert (tokenizer.bos, tokenizer.eos) == (theirs.bos_token_id, theirs.eos_token_id)
+    ids, logits = np.array(tokenizer.encode([" ".join(TEXTS)])), jax.jit(pretrained.Model.logits)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float64")
+    with torch.no_grad():
+        exact = peer(torch.tensor(ids)).logits.numpy()
+        rounded = peer.float()(torch.tensor(ids)).logits.numpy()
+    found = np.asarray(logits(model, Tokens(ids)))
+    # No user can choose float64. It takes the rounding out of the comparison.
+    object.__setattr__(arch := dataclasses.replace(model.arch), "dtype", "float64")
+    with jax.enable_x64():
+        wide = jax.tree.map(lambda x: x.astype("float64"), model.replace(arch=arch))
+        found_wide = np.asarray(logits(wide, Tokens(ids)))
+    errors = [np.abs(x - exact).max() for x in (found_wide, found, rounded)]
+    print(
+        "from float64: {:.1e} in float64, {:.1e} in float32; transformers' {:.1e}".format(*errors)
+    )
+    assert errors[0] < 1e-3
+    assert np.abs(found - exact).mean() < 3 * np.abs(rounded - exact).mean()
+
+
+def test_debertas_published_buckets(torch, transformers, tmp_path):
+    sizes = {"max_position_embeddings": 512, "position_buckets": 256, "num_hidden_layers": 1}
+    model = pretrained.load(tiny.write(tmp_path, "deberta-v2", **sizes))
+    ids = np.random.default_rng(0).integers(3, tiny.VOCAB, (2, 560))
+    compare(torch, model, open_peer(transformers, model, tmp_path), ids, 0 * ids, 1e-4)

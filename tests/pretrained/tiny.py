@@ -81,6 +81,8 @@ def write(folder, family, **options):
             name = name.replace("wi_0", "wi")
         elif "rel_embeddings" in name:
             name, x = "encoder.rel_embeddings.weight", x.reshape(len(x), -1)
+        elif name.endswith("conv.conv.weight"):
+            x = x.reshape(len(x), len(x), -1)
         head = name.startswith(("cls.", "lm_head.", "embed_out.", "final_logits"))
         arrays[name if head else own.prefix + name] = x
     save_file(arrays, folder / "model.safetensors")

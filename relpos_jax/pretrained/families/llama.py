@@ -15,7 +15,9 @@ from relpos_jax.schemes import NoPE, PerLayer, Scheme, Window
 _SLIDING = "sliding_attention"
 
 
-def _architecture(config: Config, position: Scheme, **conventions: Any) -> Architecture:
+def _architecture(
+    config: Config, position: Scheme, biases: bool = False, **conventions: Any
+) -> Architecture:
     config.require(is_causal=True)
     return Architecture(
         config.size("vocab_size"),
@@ -26,7 +28,8 @@ def _architecture(config: Config, position: Scheme, **conventions: Any) -> Archi
             head_dim=config.get("head_dim"),
             gated_mlp=True,
             scale_embedding=False,
-            **{"biases": False} | conventions,
+            biases=biases,
+            **conventions,
         ),
         features=config.size("hidden_size"),
         num_heads=config.size("num_attention_heads"),
@@ -39,7 +42,7 @@ def _architecture(config: Config, position: Scheme, **conventions: Any) -> Archi
     )
 
 
-def _attention_biases(config: Config) -> dict[str, bool]:
+def _attention_biases(config: Config) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", False))
 
 

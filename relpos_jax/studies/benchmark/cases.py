@@ -27,7 +27,7 @@ STRUCTURED = (
     ("Disentangled attention", structure.disentangled, (1, 2048, 8, 64)),
     ("A grid of 32 x 32", structure.grid, (4, 1024, 8, 64)),
 )
-USES = (
+USES: tuple[tuple[str, Callable[..., list[Row]]], ...] = (
     *(
         (
             "Scoring {} x {:,} tokens".format(*shape),

@@ -39,7 +39,7 @@ class Reader:
     def __init__(self, model: pretrained.Model, folder: Path, code: str) -> None:
         self._folder, self._hash = folder, hashlib.sha256(code.encode())
         for weights in jax.tree.leaves(model.params):
-            self._hash.update(np.ravel(weights).view(np.uint8))
+            self._hash.update(np.ravel(weights).view(np.uint8).data)
 
     def path(self, job: Pass) -> Path:
         digest = self._hash.copy()

@@ -8,9 +8,10 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax import models
-from relpos_jax.studies.benchmark import attention, race, structure, training
+from relpos_jax.studies.benchmark import attention, language_model, race, structure, training
 from tests import oracle
 from tests.conformance import assert_close, operands
+from tests.pretrained import tiny
 
 
 def test_the_papers_form_is_shaw_attention():
@@ -44,6 +45,23 @@ def test_the_deberta_peer_is_ours_at_its_scale():
     expected = oracle.attention(scheme=scheme, scale=12**-0.5, **x)
     assert_close(out.detach().numpy().reshape(2, 12, 2, 4), expected)
     assert [bool(gradient.any()) for gradient in gradients] == [True] * 5
+
+
+@pytest.mark.slow
+def test_a_published_model_and_its_peer_do_the_same_work(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    source, outputs = str(tiny.write(tmp_path, "llama", eos_token_id=None)), []
+
+    def run_once(contenders, rules):
+        outputs.append([np.asarray(contender.run()) for contender in contenders.values()])
+        return []
+
+    monkeypatch.setattr(language_model, "race", run_once)
+    language_model.scoring((2, 9), source, "float32", None)
+    language_model.generation(source, "float32", None)
+    (their_loss, loss), (their_ids, ids) = outputs
+    assert loss == pytest.approx(their_loss, rel=1e-5)
+    np.testing.assert_array_equal(ids, their_ids[:, language_model.PROMPT :])
 
 
 @pytest.mark.slow
