@@ -23,7 +23,7 @@ LEARNED_TABLE = {
 
 
 def get_config() -> ConfigDict:
-    return load("addition", {"data.extra_tests": ""})
+    return load("addition", {"data.extra_tests": "", "data.test_lengths": (20, 100, 300)})
 
 
 def sweep(add: Callable[..., None]) -> None:
