@@ -56,13 +56,15 @@ def attention(
         q, k, v: [batch, length, heads, head_dim]. Groups of query heads may share one key head.
         scheme, params: a scheme and what its `init` returned. Absolute schemes have no effect
             here, since they act on a model's input.
-        causal: hides later slots, whatever their positions. With fewer queries than keys, the
-            queries are the last slots.
+        causal: a query sees no key that comes later in the array. Given positions play no part in
+            this. With fewer queries than keys, the queries are the last ones.
         q_positions, kv_positions: by default the keys of each segment are at 0, 1, ..., and the
-            queries are the last keys. Some schemes also read real ones, or [batch, length, axes].
-            Positions that are consecutive in each segment are as fast.
-        q_segment_ids, kv_segment_ids: equal ids attend to each other, and 0 is padding. By default
-            the queries have the last of the keys' ids.
+            queries are the last keys. They and their offsets must fit 32 bits. Some schemes also
+            read real ones, or [batch, length, axes]. Positions that are consecutive in each segment
+            keep the fast paths.
+        q_segment_ids, kv_segment_ids: equal ids attend to each other. 0 is padding, which may hold
+            anything, even NaN. By default the queries have the last of the keys' ids, so give both
+            in cross-attention.
         mask: True where a query sees a key. A query that sees none gives zeros.
         edges: the label of each pair, for `Graph`.
         scale: multiplies the products with q; by default head_dim ** -0.5.
@@ -71,7 +73,7 @@ def attention(
         cache: k and v are appended to it, and the queries attend to all that it holds. Positions
             carry on from the cached ones. `mask` and `edges` span its capacity.
         return_weights: also returns the weights [batch, heads, q, k], before dropout.
-        precision: of the matrix products.
+        precision: of the matrix products, except those that make Transformer-XL's sinusoid terms.
         implementation: "auto", "dense", "dense_cpu", "blockwise", "cudnn", or a fused kernel:
             "pallas_gpu", "pallas_tpu", or "pallas" for that of the platform.
         sequence_axis: splits both lengths over this axis of the mesh given to `jax.set_mesh`, so

@@ -40,6 +40,7 @@ class Cache(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
+        """How many tokens there is room for."""
         return self.keys.shape[1]
 
     def append(

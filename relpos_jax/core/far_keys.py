@@ -51,11 +51,14 @@ def can_split(implementation: str, inputs: AttentionInputs) -> bool:
         return False
     queries, keys = inputs.q.shape[1], inputs.k.shape[1]
     is_long = queries * keys > backends.ALWAYS_DENSE**2 and not inputs.return_weights
-    others = inputs.terms.replace(far_keys=None, query_bias=None)
+    # A score without parameters has no leaves, so the structure is what tells.
+    others = inputs.terms.replace(far_keys=None, query_bias=None, window=None)
     return (
         (implementation == "blockwise" or (implementation == "auto" and is_long))
         and queries <= keys
-        and not jax.tree.leaves((others, pairs.visibility.mask, pairs.dropout_seeds))
+        and jax.tree.structure(others) == jax.tree.structure(Terms())
+        and pairs.visibility.mask is None
+        and pairs.dropout_seeds is None
     )
 
 

@@ -90,15 +90,16 @@ def generate(
         return emit(i, state, ids, done, logits[:, 0])
 
     def read_prompt(model: Any) -> tuple[jax.Array, Any]:
-        """All of a long prompt's logits would take more memory than the model."""
-        if isinstance(model, EncoderDecoder):
-            return model.step(prompt, state)
+        if type(model).step is not Decoder.step:
+            logits, filled = model.step(prompt, state)
+            return logits[rows, last], filled
+        # All of a long prompt's logits would take more memory than the model.
         hidden, filled = model._hidden_step(prompt, state)
-        return model.embedding.logits(hidden[rows, last, None]), filled
+        return model.embedding.logits(hidden[rows, last]), filled
 
     logits, state = model.apply(variables, method=read_prompt)
     ids = jnp.full((batch, max_length), fill, jnp.int32)
-    first = emit(0, state, ids, segment_ids[:, 0] == 0, logits[:, 0])
+    first = emit(0, state, ids, segment_ids[:, 0] == 0, logits)
     return jax.lax.while_loop(lambda loop: (loop[0] < max_length) & ~loop[3].all(), step, first)[2]
 
 

@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 def extend(model: Model, **options: Any) -> Model:
     """Returns the same weights with these options of their `RoPE` changed, in every layer.
 
-    Give `clip=1024`, say, or `scaling="yarn", factor=4`. YaRN's `train_length` is by default the
-    model's. Layers without RoPE, and any windows, stay as they are.
+    Give `clip=1024`, say, or `scaling="yarn", factor=4`. YaRN's `train_length` is by default that
+    of the model's own scaling, or else the model's. Layers without RoPE, and windows, are kept.
     """
     if not isinstance(model, Model):
         raise InputError(

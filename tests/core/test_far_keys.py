@@ -1,5 +1,7 @@
 """Clipped RoPE as a window and two causal attentions, against the per-pair formula."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -12,6 +14,14 @@ SEGMENTS = np.array([[1] * 9 + [2] * 11 + [0] * 3, [0] * 2 + [3] * 21])
 RESTARTING = np.array([[*range(9), *range(5, 16), 0, 0, 0], [0, 0, *range(21)]])
 YARN = rp.RoPE(20, fraction=0.5, scaling="yarn", factor=4, train_length=64, clip=3)
 slow = pytest.mark.slow
+
+
+@dataclasses.dataclass(frozen=True)
+class WithoutParameters(rp.OffsetBias):
+    name = "without_parameters"
+
+    def bias(self, params, offsets):
+        return -(abs(offsets) ** 0.5)
 
 
 @pytest.fixture
@@ -52,6 +62,7 @@ def test_outputs_and_gradients(scheme, queries, options, small_tiles, splits):
     [
         (rp.RoPE(clip=4) + rp.ALiBi(), {}),
         (rp.RoPE(clip=4) + rp.Shaw(2), {}),
+        (rp.RoPE(clip=4) + WithoutParameters(), {}),
         (rp.RoPE(clip=4), {"mask": np.ones((23, 23), bool)}),
         (rp.RoPE(clip=4), {"bias": np.ones(23)}),
         (rp.RoPE(clip=4), {"kv_positions": np.arange(23.0)[None]}),

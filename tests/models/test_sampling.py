@@ -109,3 +109,15 @@ def test_the_wrong_kind_of_model_is_named():
             generate(kind(arch), {}, PADDED, max_length=2, **options)
     with pytest.raises(InputError, match="model is a Decoder"):
         beam_search(Decoder(arch), {}, PADDED, bos=1, eos=2, max_length=2)
+
+
+def test_a_subclass_of_the_decoder_decides_the_first_token_too():
+    class Sevens(Decoder):
+        def step(self, tokens, state):
+            logits, state = super().step(tokens, state)
+            return logits.at[..., 7].add(1e3), state
+
+    model, variables = literal.tiny(Decoder, small("rope"), 0, num_layers=1)
+    prompt = Tokens(np.array([[3, 4, 5]]))
+    found = jax.jit(lambda x: generate(Sevens(model.arch), x, prompt, max_length=3))(variables)
+    assert found.tolist() == [[7, 7, 7]]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tokenizers
 from etils import epath
+from safetensors.numpy import load_file, save_file
 
 from relpos_jax import config as configs
 from relpos_jax import pretrained, training
@@ -20,7 +21,7 @@ from relpos_jax.studies.phase_shift import study
 from tests.pretrained import tiny
 from tests.tasks.classification.test_task import settings
 from tests.tasks.language_model import toy
-from tests.tasks.language_model.test_retrofit import configure
+from tests.tasks.language_model.test_retrofit import configure, make_task
 
 CAUSAL = ["llama", "mistral", "qwen2", "qwen3", "smollm3", "gpt_neox", "bloom"]
 YARN = {"rope_type": "yarn", "factor": 2.0}
@@ -180,3 +181,28 @@ def test_a_config_can_choose_llamas_layers(folders, tmp_path):
     tokens = Tokens(np.arange(12)[None])
     found = logits(llama.replace(arch=arch, params=params), tokens)
     np.testing.assert_allclose(found, logits(llama, tokens), atol=1e-4)
+
+
+def test_a_deberta_that_detects_replaced_tokens_comes_with_a_warning(tmp_path, caplog):
+    pretrained.load(tiny.write(tmp_path, "deberta-v2"))
+    assert not caplog.messages
+    path = tmp_path / "model.safetensors"
+    save_file(load_file(path) | {"mask_predictions.classifier.bias": np.zeros(1)}, path)
+    pretrained.load(tmp_path)
+    (message,) = caplog.messages
+    assert "its logits mean nothing" in message
+
+
+def test_a_description_without_a_training_length_takes_that_of_the_table(folders, tmp_path):
+    description.write(pretrained.load(folders("gpt2")), epath.Path(tmp_path))
+    stored = json.loads((tmp_path / description.FILE).read_text())
+    del stored["train_length"]
+    (tmp_path / description.FILE).write_text(json.dumps(stored))
+    assert description.read(epath.Path(tmp_path)).train_length == 64
+
+
+def test_fine_tuning_may_name_what_the_model_has(folders, tmp_path):
+    changes = {"pretrained.fade_steps": 0, "model.rms_norm": True}
+    make_task(tmp_path, folders("llama"), **changes).prepare()
+    with pytest.raises(InputError, match=r"model\.tied is True, but .* has False"):
+        make_task(tmp_path, folders("llama"), **changes, **{"model.tied": True}).prepare()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,8 @@ from relpos_jax.models import Architecture
 from relpos_jax.pretrained.families import bert
 from relpos_jax.pretrained.families.base import Arrays, Config, attention, layers
 from relpos_jax.schemes import DeBERTa
+
+logger = logging.getLogger(__name__)
 
 
 def _words(config: Config, key: str) -> set[str]:
@@ -74,6 +77,11 @@ def _derived(config: Config, arrays: Arrays) -> dict[str, Callable[[], np.ndarra
     def convolution() -> np.ndarray:
         return (x := get("encoder.conv.conv.weight")).reshape(len(x), -1)
 
+    if any(name.startswith("mask_predictions.") for name in arrays):
+        logger.warning(
+            "warning: this DeBERTa was trained to detect replaced tokens, as v3 was, and not to "
+            "predict masked ones. Fine-tune it or use `hidden`: its logits mean nothing."
+        )
     derived: dict[str, Callable[[], np.ndarray]] = {}
     own = "" if config.get("share_att_key") else "pos_"
     for i in range(config["num_hidden_layers"]):

@@ -1,6 +1,7 @@
 """The ways of extending a model that the study compares, by name."""
 
 import re
+from collections.abc import Sequence
 
 from relpos_jax import pretrained
 from relpos_jax.errors import InputError
@@ -14,6 +15,14 @@ def possible(model: pretrained.Model) -> tuple[str, ...]:
     ropes = [part for part in model.arch.position.parts if isinstance(part, RoPE)]
     scalings = _SCALINGS if all(rope.scaling == "none" for rope in ropes) else ()
     return ("none", *scalings, "clip") if ropes else ("none",)
+
+
+def describe(methods: Sequence[str], train_length: int) -> str:
+    """Says what those of the methods do that give no number."""
+    notes = [f"`clip` is {train_length // 2:,}."] * ("clip" in methods)
+    if set(methods) & set(_SCALINGS):
+        notes.append(f"A scaling's factor is the input's length over {train_length:,}.")
+    return " ".join(notes)
 
 
 def apply(method: str, model: pretrained.Model, length: int) -> pretrained.Model:

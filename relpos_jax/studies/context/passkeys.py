@@ -24,8 +24,10 @@ def prompt(
 
     At depth 0 the key is stated before all the filler, and at depth 1 after it.
     """
-    pieces = [_START, _FILLER, _STATED.format(key=key), _ASKED, f"{_ASKED} {key}"]
-    start, filler, stated, asked, answered = tokenizer.encode(pieces)
+    # Each piece is encoded after the start, since some tokenizers put a space before any text.
+    pieces = ["", _FILLER, _STATED.format(key=key), _ASKED, f"{_ASKED} {key}"]
+    start, *others = tokenizer.encode([_START + piece for piece in pieces])
+    filler, stated, asked, answered = (ids[len(start) :] for ids in others)
     start = texts.opening(tokenizer) + start
     answer = answered[len(asked) :]
     while answer and not tokenizer.decode(answer[:1]).strip():

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from relpos_jax.metrics import tables
+from relpos_jax.studies.context import methods
 from relpos_jax.studies.context.study import SLIDING, Row
 from relpos_jax.studies.figures import colour
 
@@ -17,6 +18,9 @@ def markdown(results: Results) -> str:
     settings = results["settings"]
     trained, longest = settings["train_length"], max(settings["lengths"])
     parts = [f"# Context: {tables.plain(results['model'])}, trained on {trained:,} tokens"]
+    parts.append(
+        f"In {settings['dtype']}. {methods.describe(settings['methods'], trained)}".strip()
+    )
     if rows := results["losses"]:
         text = results["text"]
         by_length: dict[str, dict[str, str]] = {}
@@ -67,7 +71,7 @@ def plot(results: Results) -> Figure:
     figure = Figure((6.5 * len(panels), 4), layout="constrained")
     for axes, draw in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         draw(axes, results)
-    figure.suptitle(results["model"])
+    figure.suptitle(f"{results['model']}, in {results['settings']['dtype']}")
     return figure
 
 

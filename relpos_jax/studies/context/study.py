@@ -65,11 +65,16 @@ def measure(source: str, text: str | None, settings: Settings, scratch: Path) ->
     if text is not None:
         sizes = settings.samples, max(settings.lengths)
         ids = texts.read(text, settings.encoding, model.tokenizer, loading.is_run(source), *sizes)
-        unknown = int(np.sum(ids == model.tokenizer.unknown))
+        own = model.tokenizer  # Some give their end token a second job, as the unknown one.
+        unknown = 0 if own.unknown in (own.bos, own.eos) else int(np.sum(ids == own.unknown))
         digest = hashlib.sha256(ids.tobytes()).hexdigest()
         results["text"] = {"name": Path(text).name, "ids_sha256": digest, "unknown_tokens": unknown}
         of_losses = _loss_cells(model, variants, ids, settings)
 
+    results["schemes"] = [
+        {"method": method, "length": length, "scheme": repr(variant.arch.position)}
+        for (method, length), variant in variants.items()
+    ]
     reader = Reader(model, scratch, repr([software.describe(), jax.default_backend()]))
     _run(reader, [job for cell in of_losses + of_keys for job in cell.passes])
     edges = _edges(settings.lengths, model.train_length)

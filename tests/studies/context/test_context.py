@@ -5,6 +5,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from scipy.special import log_softmax
 
 from relpos_jax import bundled, models, pretrained, training
@@ -190,3 +191,10 @@ def test_refusals_come_before_any_pass(run, monkeypatch, family, line, message):
     monkeypatch.delattr(reader, "_measure")
     with pytest.raises(InputError, match=message):
         run(f"--model {tiny.write('other', family)} {line}")
+
+
+def test_a_tokenizer_that_puts_a_space_before_texts_gets_the_same_prompt(tmp_path):
+    tokenizer = pretrained.load(tiny.write(tmp_path, "llama")).tokenizer
+    tokenizer.codec.table.normalizer = tokenizers.normalizers.Prepend(" ")
+    ids, scored = passkeys.prompt(tokenizer, 600, 0.5, 12345)
+    assert "  " not in tokenizer.decode(ids) and scored == 5
