@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTEST_FLAGS ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BIN := .venv/bin
 
-.PHONY: quickstart test test-slow test-installs lint install
+.PHONY: quickstart test test-slow test-installs lint docs reference install
 
 quickstart: install
 	$(BIN)/python -m experiments.train --config configs/quickstart.py
@@ -22,6 +22,17 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Builds the manual as a site, in build/site. Any warning, such as a broken link, is an error.
+docs: .venv/installed-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env --conf-dir docs/site . build/site
+
+reference: .venv/installed-docs
+	$(BIN)/python -m docs.site.reference
+
+.venv/installed-docs: .venv/installed docs/site/requirements.txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.txt -r docs/site/requirements.txt
+	touch $@
 
 install: .venv/installed
 

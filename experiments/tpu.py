@@ -17,7 +17,7 @@ def main() -> None:
     add("--workdir", required=True, metavar="gs://DIR", help="sweeps may share one")
     add("--data_dir", metavar="gs://DIR", help="RELPOS_DATA_DIR on the VMs")
     add("--name", required=True, help="for the slice; no TPU in the zone may have it")
-    add("--zone", required=True)
+    add("--zone", required=True, help="where to create the slice")
     add("--accelerator", required=True, metavar="TYPE", help="gcloud's --accelerator-type")
     add("--runtime", required=True, metavar="VERSION", help="gcloud's --version")
     add("--spot", action="store_true", help="a preemptible slice, replaced whenever it is lost")

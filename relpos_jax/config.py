@@ -28,6 +28,42 @@ def defaults() -> ConfigDict:
 
     Its sections refuse unknown fields. The top level is open for a task's own sections.
 
+    Fields:
+        task: `translation`, `language_model`, `dependency`, `algorithmic`, `classification`, or
+            `package.module:Class` for a task of your own.
+        seed: Fixes the initial parameters, the order of the data, and dropout.
+        position.scheme: A scheme's name, or a sum such as `sinusoidal+shaw`. Commas give the layers
+            schemes in turn, as in `rope+window,none`.
+        position.decoder_scheme: Another scheme for a translation model's decoder.
+        train.steps: Optimiser steps in all.
+        train.log_every: Steps between rows of the log. A validation also writes a row.
+        train.eval_every: Steps between validations. The last step is always validated.
+        train.checkpoint_every: Steps between regular checkpoints. The last step always has one.
+        train.average_last: How many regular checkpoints to average at the end.
+        train.select: Which parameters are the final ones: `last`, `best` or `average`. `auto` takes
+            whichever of those has the lowest validation loss.
+        train.parallel: `jit` or `pmap` split the batch over the devices. `fsdp` also splits the
+            parameters and the optimiser's state.
+        train.accumulate: Runs each batch in this many parts, in turn, to save memory.
+        train.sequence_shards: Splits each row's length over this many devices.
+        train.label_smoothing: For the training loss only.
+        train.init_from: A finished run whose weights and vocabulary this one starts from.
+        optimizer.name: `adam`, `adamw` or `adafactor`. Adafactor scales each update by its
+            parameter's size, so it needs a larger rate.
+        optimizer.learning_rate: The peak rate. For the `paper` schedule it is a factor: set it to
+            1.0.
+        optimizer.schedule: The rate at step t, counted from 1, after the warm-up. `constant` keeps
+            the peak. `inverse_sqrt` is `learning_rate * sqrt(warmup_steps / t)`. `paper` is
+            `learning_rate / sqrt(model.features * t)`, as in Vaswani et al. 2017. `linear` and
+            `cosine` fall to 0, which they reach one step after the last.
+        optimizer.warmup_steps: The rate rises linearly to its peak over these steps.
+        optimizer.weight_decay: Decoupled, and scaled by the rate. It applies to arrays with two or
+            more axes, position tables included. `adam` refuses it.
+        optimizer.clip_norm: The largest global norm of the gradient. 0 does not clip.
+        optimizer.beta1: Adam's decay for the first moment.
+        optimizer.beta2: Adam's decay for the second moment.
+        optimizer.epsilon: Adam's epsilon.
+
     >>> config = defaults()
     >>> config.position.shaw.clip = (8, 4)
     >>> config.data = {"name": "mine"}

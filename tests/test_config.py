@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -100,13 +99,6 @@ def test_bundled_configs_load_by_name_and_are_valid(name):
     loaded = config.load(name, {"seed": "5"})
     training.check_config(loaded)
     assert loaded.seed == 5
-
-
-def test_the_manual_gives_the_default_of_every_trainer_field():
-    manual = (Path(__file__).parents[1] / "docs/training.md").read_text()
-    for name, value in config.flatten(config.defaults().to_dict()).items():
-        if not name.startswith(("position.", "model.")):
-            assert f"| `{name}` | `{value}` |".replace(" `` ", " ") in manual
 
 
 def test_a_config_imports_its_own_neighbour(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Draws schemes.png beside this file, from the schemes' own code."""
+"""Draws schemes.png in docs/, from the schemes' own code."""
 
 from pathlib import Path
 
@@ -69,7 +69,7 @@ def main() -> None:
     for axes, (title, rows) in zip(grid[2, 2:], moved.items(), strict=True):
         axes.plot(rows.T, ".", markersize=3)
         axes.set(title=f"{title}, 5 draws", xlabel="token", ylabel="position", box_aspect=1)
-    figure.savefig(Path(__file__).with_name("schemes.png"), dpi=100)
+    figure.savefig(Path(__file__).parents[1] / "schemes.png", dpi=100)
 
 
 if __name__ == "__main__":

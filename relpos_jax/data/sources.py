@@ -90,3 +90,4 @@ DATA_SETS: dict[str, DataSet | Archive] = {
         "https://raw.githubusercontent.com/alexwarstadt/blimp/3e56b06/data", _registry("blimp")
     ),
 }
+"""Where each named data set comes from, by the name of its folder."""

@@ -31,15 +31,30 @@ _CONVENTIONS = ("rms_norm", "gated_mlp", "biases", "tied")
 class Architecture:
     """The defaults are the base model of Vaswani et al. 2017, but pre-norm.
 
-    `num_layers` counts the layers of each stack. `num_kv_heads` groups the query heads; by default
-    each has its own keys and values. `dropout` acts on the embeddings and on each sublayer's
-    output. `dtype` is the type of activations: new parameters and logits are float32. `remat`
-    recomputes each layer in the backward pass, to save memory. `conventions` are an imported
-    model's. `decoder_position` is the scheme of an encoder-decoder's decoder, if it has its own.
+    Attributes:
+        vocab_size: How many token ids there are.
+        position: The scheme.
+        conventions: The details of an imported model.
+        decoder_position: The scheme of an encoder-decoder's decoder, if it has its own.
+        features, mlp_features: The widths of the model and of its feed-forward layers.
+        num_heads: Heads of the queries.
+        num_kv_heads: Heads of the keys and values, if groups of query heads share them.
+        num_layers: In each stack.
+        activation: `relu`, `silu`, `tanh`, `exact_gelu`, or `gelu`, which is its tanh
+            approximation.
+        norm: `pre` or `post`: whether the norms come before or after each sublayer.
+        dropout: Acts on the embeddings and on each sublayer's output.
+        attention_dropout: Acts on the attention weights.
+        dtype: `float32` or `bfloat16`, for activations. New parameters and logits are float32.
+        remat: Computes each layer again in the backward pass, to save memory.
+        implementation: As in `attention`. The fused kernels and cuDNN cannot use a cache, so
+            decoding then takes `auto`.
+        rms_norm: True for RMSNorm in place of LayerNorm.
+        gated_mlp: True for a feed-forward layer whose activation gates a second projection.
+        biases: False for projections without biases.
+        tied: False for logits with a table of their own, and not that of the inputs.
 
-    The last four options override those conventions. Unless one is given, a model has LayerNorm
-    and not `rms_norm`, no `gated_mlp`, `biases` in its projections, and logits `tied` to the table
-    of its inputs. Llama's layers have the opposite of each, and `activation="silu"`.
+    Llama's layers have all of the last four, and `activation="silu"`.
 
     >>> from relpos_jax import Shaw
     >>> Architecture(vocab_size=1000, position=Shaw(clip=16), features=256, num_heads=4).head_dim

@@ -45,12 +45,15 @@ class Memory(struct.PyTreeNode):
 
     @classmethod
     def empty(cls, arch: Architecture, batch: int, length: int) -> "Memory":
+        """Returns a memory of `length` tokens that are all padding."""
         checks.integer("length", length, 0)
         shape = (batch, length, arch.features)
         inputs = tuple(jnp.zeros(shape, arch.dtype) for _ in range(arch.num_layers))
         return cls(inputs, jnp.zeros((batch, length), jnp.int32))
 
     def advance(self, new: "Memory") -> "Memory":
+        """Returns the latest tokens of both, as many as this one has."""
+
         def keep_latest(old: jax.Array, new: jax.Array) -> jax.Array:
             return jnp.concatenate([old, jax.lax.stop_gradient(new)], axis=1)[:, new.shape[1] :]
 

@@ -66,6 +66,7 @@ class Tokens(struct.PyTreeNode):
         return unbroken
 
     def check(self) -> None:
+        """Raises `InputError` unless the arrays fit together."""
         if getattr(self.ids, "ndim", 2) == 3:
             raise InputError("ids has three axes; give vectors as Tokens.of_vectors(vectors).")
         checks.array("ids", self.ids, jnp.integer, batch=None, length=None)

@@ -56,6 +56,7 @@ class Encoder(nn.Module):
         return self.hidden(tokens, key)
 
     def hidden(self, tokens: Tokens, key: jax.Array | None = None) -> Hidden:
+        """The same as a call."""
         return self.encoder(self.embedding(tokens), tokens, _keys(key, tokens)).hidden
 
 

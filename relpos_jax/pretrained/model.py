@@ -32,6 +32,7 @@ class Model(struct.PyTreeNode):
 
     params: Any
     kind: str = struct.field(pytree_node=False)
+    """One of "causal", "masked" and "encoder-decoder"."""
     arch: Architecture = struct.field(pytree_node=False)
     _tokenizer: Tokenizer | None = struct.field(pytree_node=False)
     train_length: int | None = struct.field(pytree_node=False, default=None)
@@ -44,6 +45,7 @@ class Model(struct.PyTreeNode):
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """Raises `InputError` if the model came without one."""
         if self._tokenizer is None:
             raise InputError(
                 "This model came without a tokenizer. Put its tokenizer.json beside its weights: "

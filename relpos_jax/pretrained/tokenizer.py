@@ -90,7 +90,13 @@ CODECS: dict[str, type[Codec]] = {codec.file: codec for codec in (WordCodec, Pie
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tokenizer:
-    """A model's vocabulary, and the ids of those special tokens that it has."""
+    """A model's vocabulary, and the ids of those special tokens that it has.
+
+    Each of `bos`, `eos`, `pad`, `mask`, `unknown` and `decoder_start` is an id or None. BERT's
+    `bos` and `eos` are `[CLS]` and `[SEP]`, T5's `mask` is `<extra_id_0>`, and a run's `bos` is its
+    end of line. The families with RoPE or ALiBi take theirs from the tokenizer's files, or else
+    from the config.
+    """
 
     codec: Codec
     vocab_size: int
@@ -133,6 +139,7 @@ class Tokenizer:
         ]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of these ids, with any special tokens."""
         return self.codec.decode(list(map(int, ids)))
 
     def _fill(self, template: str, ids: list[int]) -> list[int]:

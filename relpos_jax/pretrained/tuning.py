@@ -16,7 +16,19 @@ from relpos_jax.pretrained.tokenizer import Tokenizer
 
 
 def default_options() -> dict[str, Any]:
-    """The body of `config.pretrained`. Stored runs take these for fields that they predate."""
+    """The body of `config.pretrained`. Stored runs take these for fields that they predate.
+
+    Fields:
+        pretrained.model: A model to start from: whatever `pretrained.load` takes.
+        pretrained.train: `all`, or `new` for the added scheme's parameters alone. The rest then
+            stay the same, bit for bit.
+        pretrained.new_rate_factor: Multiplies the learning rate of the added parameters. They start
+            at zero, and have much further to go than the rest.
+        pretrained.fade_steps: The absolute embedding is multiplied by a gate that falls from 1, in
+            the first step, to 0 after this many. 0 keeps the embedding.
+        pretrained.fade_power: The gate is `(1 - step / fade_steps) ** fade_power`. Above 1, more of
+            the fade is spent near 0.
+    """
     return {"model": "", "train": "all", "new_rate_factor": 1.0, "fade_steps": 0, "fade_power": 1.0}
 
 
@@ -51,10 +63,11 @@ class Tuning:
             self._loaded = load(options.model)
         arch = self._model.arch
         for name, default in models.default_options().items():
-            if (value := self._config.model[name]) not in (default, getattr(arch, name)):
+            own = getattr(arch.conventions, name, getattr(arch, name))
+            if (value := self._config.model[name]) not in (default, own):
                 raise InputError(
                     f"model.{name} is {value!r}, but {options.model} has "
-                    f"{getattr(arch, name)!r}. Leave it at its default, {default!r}."
+                    f"{own!r}. Leave it at its default, {default!r}."
                 )
         if options.fade_steps and not arch.position.is_absolute(arch.features):
             raise InputError(
@@ -91,6 +104,7 @@ class Tuning:
         return max(1 - step / steps, 0.0) ** power if steps else 1.0
 
     def for_training(self, params: Any) -> Model:
+        """Returns the model with the added scheme, and these parameters."""
         return self._model.replace(params=params)
 
     def for_evaluation(self, params: Any) -> Model:

@@ -16,6 +16,9 @@ from relpos_jax.schemes.times import Times
 class ALiBi(Scheme):
     """Subtracts slope * |offset| from the logit, with a fixed slope per head. No parameters.
 
+    The slopes are BLOOM's, for any number of heads. It is symmetric, so an encoder cannot tell left
+    from right by it.
+
     >>> np.log2(ALiBi().slopes(6)).tolist()
     [-2.0, -4.0, -6.0, -8.0, -1.0, -3.0]
     """

@@ -19,6 +19,8 @@ class AxialRoPE(Scheme):
     Without such positions, tokens fill a grid of `width` columns row by row. The two halves of a
     head are paired.
 
+    `base` is as in `RoPE`. This is the scheme of Qwen2-VL's vision encoder.
+
     >>> x = jnp.array([1.0, 1, 0, 0]).reshape(1, 1, 1, 4)
     >>> [round(float(c), 2) for c in AxialRoPE().rotate(x, jnp.array([[[0, 1]]])).ravel()]
     [1.0, 0.54, 0.0, 0.84]

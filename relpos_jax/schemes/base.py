@@ -31,12 +31,17 @@ class Scheme:
 
     A subclass is a frozen dataclass with a `name`. It overrides the methods for the places where
     it acts; the defaults do nothing.
+
+    Two options recur. `share_layers` gives all layers of a stack one set of parameters.
+    `initializer` draws the tables: "glorot", "normal" (with variance 1 / the last axis), "unit",
+    "zeros", or a function of a key and a shape.
     """
 
     name: ClassVar[str]
     """Its name in configs, and the key of its parameters in a sum."""
 
     needs_edges: ClassVar[bool] = False
+    """Whether its tables go by the `edges` of a call."""
 
     needs_inputs: ClassVar[bool] = False
     """Whether `derive` reads the layer's input."""
@@ -155,6 +160,7 @@ class Scheme:
 
     @property
     def parts(self) -> tuple[Scheme, ...]:
+        """The schemes of a sum; or this one alone."""
         return (self,)
 
     @property
@@ -166,9 +172,11 @@ class Scheme:
         return limit
 
     def for_layer(self, index: int) -> Scheme:
+        """Returns the scheme of that layer of a stack."""
         return self
 
     def check_length(self, length: int) -> None:
+        """Raises `InputError` if a sequence of this length has no room."""
         if self.length_limit is not None and length > self.length_limit:
             raise InputError(
                 f"{self!r} has positions for {self.length_limit} tokens, but {length} are needed; "

@@ -18,6 +18,8 @@ class FIRE(Scheme):
     from `slope` on, and L as a multiple of `threshold`. The bias depends on i as well as on the
     offset, so a shift changes it.
 
+    With a memory, i counts from the memory's start.
+
     >>> FIRE().init(jax.random.key(0), num_heads=8, head_dim=64)["out_kernel"].shape
     (32, 8)
     """

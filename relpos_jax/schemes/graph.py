@@ -18,6 +18,9 @@ class Graph(LabelVectors):
     The parameters `keys` and `values` have shape [num_labels, heads or 1, head_dim].
     `relpos_jax.graphs` makes labels from an edge list, a tree or a grid.
 
+    Labels run from 0 to `num_labels` - 1. The options `keys`, `values` and `per_head` are as in
+    `Shaw`. In an encoder-decoder it acts on the source alone.
+
     >>> Graph(num_labels=3).init(jax.random.key(0), num_heads=8, head_dim=64)["values"].shape
     (3, 1, 64)
     """

@@ -25,6 +25,9 @@ class GridShaw(Scheme):
     unless their positions are [batch, n, 2]. The parameters `rows` and `columns` have shapes
     [2 * height - 1, heads or 1, head_dim] and [2 * width - 1, heads or 1, head_dim].
 
+    `per_head` gives each head its own tables. A token outside the grid raises `InputError`, or
+    gives NaN under `jit`. SAM's tables are reversed, and 1 / sqrt(head_dim) times as large.
+
     >>> GridShaw(4, 6).init(jax.random.key(0), num_heads=8, head_dim=64)["columns"].shape
     (11, 1, 64)
     """

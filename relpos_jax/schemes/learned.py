@@ -13,6 +13,9 @@ from relpos_jax.schemes.base import Params, Positions, Scheme
 class Learned(Scheme):
     """Adds a row of the parameter `embedding` [max_length, features] to each token's embedding.
 
+    The first token takes row 0. A position from `max_length` on raises `InputError`, or gives NaN
+    where `jit` hides its value.
+
     >>> Learned(512).init_embedding(jax.random.key(0), features=64)["embedding"].shape
     (512, 64)
     """

@@ -18,6 +18,8 @@ class LogScale(Scheme):
     That keeps a softmax as sharp over many keys as it was over few. The default slope makes the
     factor ln(n) / ln(train_length). It stays 1 up to `train_length`, unless `shrink` is set.
 
+    The factor also scales the query's products with tables, but no bias.
+
     >>> LogScale(16).query_factor({}, jnp.array([4, 16, 256])).round(3).tolist()
     [1.0, 1.0, 2.0]
     """

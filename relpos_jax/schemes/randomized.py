@@ -17,6 +17,8 @@ class RandomPositions(Scheme):
     `eval_length` of them span the range. Add it to the scheme that reads the positions:
     `RoPE() + RandomPositions(2048)`.
 
+    Set `eval_length` to the longest test input, or later tokens fall beyond the trained range.
+
     >>> positions = jnp.array([[0, 1, 2]])
     >>> RandomPositions(2048).reposition(positions, positions * 0 + 1, keys=None).tolist()
     [[0, 32, 64]]

@@ -28,6 +28,11 @@ class RoPE(Scheme):
     context `factor` times; the last two also need the `train_length`. Distances beyond `clip`
     count as `clip` (ReRoPE).
 
+    Pair m has the frequency `base` ** (-2m / width). Unlike `fraction`, `proportion` leaves the
+    frequencies as they are. `beta_fast` and `beta_slow` are for YaRN, and `low_freq_factor` and
+    `high_freq_factor` for Llama 3. NTK scaling is the static kind. With a clip, no other scheme in
+    a sum may rotate.
+
     >>> x = jnp.array([1.0, 0, 0, 0]).reshape(1, 1, 1, 4)
     >>> [round(float(c), 2) for c in RoPE().rotate(x, jnp.array([[1]])).ravel()]
     [0.54, 0.0, 0.84, 0.0]

@@ -14,6 +14,8 @@ class SHAPE(Scheme):
 
     Evaluation starts at `eval_offset`. Add it to an absolute scheme: `Sinusoidal() + SHAPE(100)`.
 
+    The authors' code with a maximum of K has `max_offset` K - 1 and `eval_offset` K.
+
     >>> positions = jax.numpy.array([[0, 1, 2]])
     >>> SHAPE(100, eval_offset=7).reposition(positions, positions * 0 + 1, None).tolist()
     [[7, 8, 9]]

@@ -22,6 +22,9 @@ class Shaw(LabelVectors):
     `clip` is one distance or a pair (left, right). The parameters `keys` and `values` have shape
     [left + right + 1, heads or 1, head_dim], and row r + left belongs to offset r.
 
+    The options `keys` and `values` say which tables exist. `per_head` gives each head its own, as
+    in the paper's base model. A clip of 0 is allowed, and carries no order.
+
     >>> Shaw(clip=2).init(jax.random.key(0), num_heads=8, head_dim=64)["keys"].shape
     (5, 1, 64)
     """

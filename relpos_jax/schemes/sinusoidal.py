@@ -19,6 +19,8 @@ class Sinusoidal(Scheme):
     all cosines) or "tensor2tensor" (concatenated, with the last frequency exactly 1/10000). An odd
     last channel stays zero.
 
+    DistilBERT, Marian and M2M100 use these three, in that order.
+
     >>> Sinusoidal().embed({}, jnp.array([[0]]), features=4).tolist()
     [[[0.0, 1.0, 0.0, 1.0]]]
     """

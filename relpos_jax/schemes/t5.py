@@ -22,6 +22,9 @@ class T5Bias(Scheme):
     `max_distance`. The parameter `bias` has shape [num_buckets, heads]. As in T5, the layers of a
     stack share it, and a causal stack spends all its buckets on the left side.
 
+    With `attention` or a layer, set `bidirectional=False` yourself for that. T5's own weights need
+    `scale=1`.
+
     >>> T5Bias().buckets(np.array([0, -1, 1, -46, 1000])).tolist()
     [0, 1, 17, 13, 31]
     """

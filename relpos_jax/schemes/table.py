@@ -57,7 +57,7 @@ SCHEMES: dict[str, type[Scheme]] = {
         AxialRoPE,
     )
 }
-
+"""The class of each name that a config may use."""
 
 SOURCES: dict[type[Scheme], dict[str, Any]] = {}
 """The module and the file that registered each of the user's schemes."""

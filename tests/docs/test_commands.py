@@ -160,7 +160,7 @@ def pages():
             marks = getattr(pytest.mark, needs)
             yield pytest.param(compiling, marks=marks, id=f"{page.name}-{needs}")
         if script := NEEDS_COMPILER.sub("", "".join(blocks)):
-            yield pytest.param(EARLIER.get(page.name, "") + script, id=page.name)
+            yield pytest.param(EARLIER.get(page.name, "") + script, id=str(page.relative_to(ROOT)))
 
 
 @pytest.mark.slow

@@ -92,7 +92,9 @@ def exported():
             yield from (f"{module.__name__}.{name}" for name in module.__all__)
 
 
-def flags():
+def parsers():
+    """Each command's name and parser."""
+
     class Parsing(Exception):
         pass
 
@@ -104,11 +106,16 @@ def flags():
             with mock.patch.object(argparse.ArgumentParser, "parse_args", stop):
                 runpy.run_path(str(file))["main"]()
         except Parsing as parsing:
-            for action in parsing.args[0]._actions[1:]:
-                for flag in action.option_strings or [action.dest.upper()]:
-                    default = "required" if action.required else repr(action.default)
-                    yield f"relpos {command} {flag} = {default}"
-                    yield from (f"relpos {command} {flag} {x}" for x in action.choices or ())
+            yield command, parsing.args[0]
+
+
+def flags():
+    for command, parser in parsers():
+        for action in parser._actions[1:]:
+            for flag in action.option_strings or [action.dest.upper()]:
+                default = "required" if action.required else repr(action.default)
+                yield f"relpos {command} {flag} = {default}"
+                yield from (f"relpos {command} {flag} {x}" for x in action.choices or ())
 
 
 def config_fields():

@@ -1,4 +1,4 @@
-"""The `data` and `evaluation` sections of an algorithmic task's config. See docs/length.md."""
+"""The `data` and `evaluation` sections of an algorithmic task's config."""
 
 from typing import Any
 
@@ -34,7 +34,36 @@ SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def defaults() -> ConfigDict:
-    """Returns `relpos_jax.config.defaults()` with the sections that algorithmic tasks add."""
+    """Returns `relpos_jax.config.defaults()` with the sections that algorithmic tasks add.
+
+    Fields:
+        data.problem: A problem's name, or `package.module:function` for your own.
+        data.scratchpad: The letters of the parts of each step to write, from `icovr`. Empty for no
+            scratchpad.
+        data.min_length, data.train_length: The shortest and the longest examples of training and
+            validation. These are the seen lengths.
+        data.test_length: The unseen lengths go from `train_length` + 1 up to this.
+        data.test_lengths: Chosen unseen lengths, such as `100,1000`, in place of that range. Set
+            `data.test_length` to 0 with it.
+        data.extra_train: Further problems to train on, separated by commas. Each adds
+            `data.train_examples` examples. Validation leaves them out.
+        data.extra_tests: Further problems, separated by commas, each scored apart at the unseen
+            lengths.
+        data.use_positions: False counts the tokens 0, 1, 2, ... even if the problem gives
+            positions.
+        data.train_examples, data.valid_examples: Spread evenly over the seen lengths.
+        data.test_examples: At seen lengths, and as many at unseen ones. With `data.test_lengths`,
+            as many at each of those.
+        data.seed: Of the examples. `seed` sets their order and the weights, so seeds share a test
+            set.
+        data.vocab_size: Fills the vocabulary up with unused classes. 0 adds none.
+        data.rows: Examples in a step, over all devices.
+        data.buckets: Batch widths. More pad less, but each is compiled, and a batch then mixes
+            fewer lengths.
+        evaluation.rows: Examples that are scored at a time.
+        evaluation.stop_at_error: Ends each output at its first wrong token, which gives the same
+            score sooner. Not for scratchpads.
+    """
     return configs.for_task("algorithmic", SECTIONS)
 
 

@@ -23,7 +23,18 @@ LEARNT = 0.95
 
 
 class Algorithmic(Task):
-    """A decoder that is trained on short examples of a problem, and tested on longer ones too."""
+    """A decoder that is trained on short examples of a problem, and tested on longer ones too.
+
+    Results:
+        seen_accuracy, unseen_accuracy, valid_accuracy: Exact match of the answer. Choose settings
+            by the last.
+        accuracy_by_length, examples_by_length: Of the test examples, seen and unseen.
+        extra_tests: The accuracy by length of each problem in `data.extra_tests`. It does not count
+            in the entries above.
+        seen_in_training: The share of the test examples at seen lengths that occur in training.
+        test_sha256: Of the test prompts and answers. A report refuses a group whose runs differ in
+            it.
+    """
 
     _sections = settings.SECTIONS
     vocabulary_files = (preparation.VOCABULARY_FILE,)

@@ -1,4 +1,4 @@
-"""The `data` and `shift` sections of a classification config. See docs/phase_shift.md."""
+"""The `data` and `shift` sections of a classification config."""
 
 from typing import Any
 
@@ -30,7 +30,24 @@ SCORING_FIELDS = (
 
 
 def defaults() -> ConfigDict:
-    """Returns `relpos_jax.config.defaults()` with this task's sections, and no added scheme."""
+    """Returns `relpos_jax.config.defaults()` with this task's sections, and no added scheme.
+
+    Fields:
+        data.corpus: `files` for your own, or `cola`, `rte` or `mrpc`. GLUE hides its test labels,
+            so its development set is the test.
+        data.train, data.valid, data.test: Tables in TSV, CSV or JSON Lines. For each of the last
+            two that is unset, and for GLUE's validation, a tenth of the training texts is held out:
+            at most 500, and the same for every seed.
+        data.encoding: Of the files that have no byte-order mark.
+        data.text_column, data.pair_column, data.label_column: Names in the header, in any case. If
+            there is no header, numbers from 1.
+        data.max_length: Training examples with more tokens are dropped and counted. Others are
+            never dropped.
+        data.batch_tokens: Tokens in a step, over all devices. Examples are packed.
+        shift.train: What is added to the positions in training and validation.
+        shift.test: The shifts to test at, besides that one.
+        shift.all_tokens: Whether the first token is shifted too.
+    """
     config = configs.for_task("classification", SECTIONS)
     config.position.scheme = "none"
     return config

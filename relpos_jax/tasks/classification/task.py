@@ -41,7 +41,15 @@ class Classifier(nn.Module):
 
 
 class Classification(Task):
-    """A pretrained model, and a linear map from one token's vector to the logits of the labels."""
+    """A pretrained model, and a linear map from one token's vector to the logits of the labels.
+
+    Results:
+        accuracy, matthews: At the training shift. The second is Matthews' correlation.
+        valid_accuracy, valid_matthews: The same on the validation data. Choose settings by these.
+        baseline_accuracy: That of the commonest label.
+        dropped_examples: How many training examples were too long.
+        rows: The scores at each test shift, with their `change` from the training shift.
+    """
 
     _sections = settings.SECTIONS
     vocabulary_files = (preparation.LABELS_FILE, ORIGINAL)

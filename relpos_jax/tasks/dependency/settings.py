@@ -1,4 +1,4 @@
-"""The `data` section of a dependency config. docs/tasks.md explains each field."""
+"""The `data` section of a dependency config."""
 
 from typing import Any
 
@@ -21,7 +21,18 @@ SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def defaults() -> ConfigDict:
-    """Returns `relpos_jax.config.defaults()` with the section that this task adds."""
+    """Returns `relpos_jax.config.defaults()` with the section that this task adds.
+
+    Fields:
+        data.corpus: `files` for your own, or `ud_ewt`.
+        data.train, data.valid, data.test: CoNLL-U files.
+        data.encoding: Of the files that have no byte-order mark.
+        data.min_count: Words that occur less often in training are unknown.
+        data.tree_clip: The `clip` of `graphs.from_tree`. `position.graph.num_labels` must be at
+            least (clip + 1)² + 1.
+        data.batch_tokens: Padded words in a step, over all devices.
+        data.buckets: The most batch shapes. Each costs a compilation.
+    """
     return configs.for_task("dependency", SECTIONS)
 
 

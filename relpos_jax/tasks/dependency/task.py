@@ -36,7 +36,19 @@ class _LowerCased(WordCodec):
 
 
 class Dependency(Task):
-    """The model sees a sentence's words and, if its scheme takes edges, the shape of its tree."""
+    """The model sees a sentence's words and, if its scheme takes edges, the shape of its tree.
+
+    Results:
+        accuracy: The share of test words, punctuation included, whose whole relation is right.
+        universal_accuracy: The same without subtypes, so that `nmod:poss` counts as `nmod`.
+        baseline_accuracy: That of giving each lower-cased word its commonest relation in training,
+            and a new word the commonest of all.
+        sentences, words: The size of the test set.
+        unseen_relations: Words whose relation never occurs in training. They are errors in
+            `accuracy`, and are left out of the validation loss.
+        valid_...: The same on the validation data. Choose settings by these.
+        sees_tree, train_sentences, vocab_size, relations: What was trained on.
+    """
 
     _sections = settings.SECTIONS
     vocabulary_files = (preparation.WORDS_FILE, preparation.RELATIONS_FILE)

@@ -1,4 +1,4 @@
-"""The sections that a language model adds to a config. See docs/tasks.md."""
+"""The sections that a language model adds to a config."""
 
 from typing import Any
 
@@ -35,7 +35,23 @@ SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def defaults() -> ConfigDict:
-    """Returns `relpos_jax.config.defaults()` with the sections that language modelling adds."""
+    """Returns `relpos_jax.config.defaults()` with the sections that language modelling adds.
+
+    Fields:
+        data.corpus: `files` for your own, or `ptb` or `wikitext2_excerpt`.
+        data.train, data.valid, data.test: Text files. With `data.train` alone, its last tenth is
+            held out, half for validation and half for the test, cut at white space.
+        data.encoding: Of the files that have no byte-order mark.
+        data.vocab_size: The most classes, special ones included.
+        data.vocab_kind: `bpe`, `unigram` or `char`, by sentencepiece; or `word`, which splits at
+            white space and adds only `<unk>` and `<eos>`.
+        data.rows: Rows in a step, over all devices.
+        data.segment_length: The new tokens of a row in each step.
+        data.memory_length: The earlier tokens that each layer remembers. 0 trains without a memory.
+        evaluation.contexts: The multiples of the training context to score at.
+        evaluation.rows: The validation and test texts are cut into this many parts, which are
+            scored side by side. Each starts with an empty memory, so 1 gives one unbroken stream.
+    """
     return configs.for_task("language_model", SECTIONS)
 
 

@@ -29,7 +29,18 @@ _PREFIXES = {"valid": "valid_", "test": ""}
 
 
 class LanguageModel(Task):
-    """A decoder, new or imported, that predicts each token of a text from those before it."""
+    """A decoder, new or imported, that predicts each token of a text from those before it.
+
+    Results:
+        perplexity: On the test text, in the context of training: exp of the mean loss per token,
+            without label smoothing.
+        perplexity_no_memory_1x, perplexity_memory_1x, ...: The same in each context.
+        tokens, unknown_tokens, words: The tokens scored, those of them that are unknown, and the
+            words plus line ends.
+        valid_...: The same on the validation data. Choose settings by these.
+        contexts, notes: Each context's `segment` and `memory`, and any caveats.
+        train_tokens, vocab_size: What was trained on.
+    """
 
     _sections = settings.SECTIONS
     scores_in_shards = True

@@ -1,4 +1,4 @@
-"""The `data` and `decode` sections of a translation config. docs/data.md explains each field."""
+"""The `data` and `decode` sections of a translation config."""
 
 import math
 from typing import Any
@@ -59,7 +59,42 @@ SCORING_FIELDS = (
 
 
 def defaults() -> ConfigDict:
-    """Returns `relpos_jax.config.defaults()` with the sections that translation adds."""
+    """Returns `relpos_jax.config.defaults()` with the sections that translation adds.
+
+    Fields:
+        data.corpus: `files` for your own, or `multi30k`, `multi30k_tok`, `scan`, `scan_length`,
+            `wmt14` or `wmt14_dev`.
+        data.train, data.valid, data.test: Each a table, or the prefix of two aligned files. Without
+            `data.valid` or `data.test`, that split is held out of the training data.
+        data.encoding: Of the files that have no byte-order mark.
+        data.source, data.target: The two languages. They are the suffixes of aligned files.
+        data.source_column, data.target_column: A table's columns, by name or by number from 1, if
+            its header does not name the languages.
+        data.split_seed: Picks the held-out pairs. Runs that differ in `seed` share them.
+        data.vocab_size: Pieces, with the 4 special ones. Too small a corpus gets fewer, with a
+            warning.
+        data.vocab_kind: `bpe`, `unigram`, `word` or `char`.
+        data.max_length: A training pair is dropped, and counted, if a side has more pieces, with
+            its end mark.
+        data.batch_tokens: Padded tokens on the wider side of a step's batch, over all devices. Rows
+            are rounded down to a multiple of 8 where at least 8 fit.
+        data.buckets: The most batch shapes. Their boundaries minimise padding, and each costs a
+            compilation.
+        data.pack_length: If not 0, whole pairs are packed into rows of this length, in one shape.
+        decode.beam_size: 1 is greedy search.
+        decode.alpha: The exponent of the length penalty.
+        decode.length_ratio, decode.length_extra: A translation has at most ratio * source length +
+            extra pieces. Those that reach this unfinished are reported.
+        decode.width: Sources are padded to this width, or to 4, 16, ... times it. Each width in use
+            costs a compilation.
+        decode.max_length: The longest sentence in or out. A longer input is an error that names its
+            line. Learned positions lower it to their own length.
+        decode.batch_tokens: Padded source tokens that are decoded at once.
+        decode.bleu_tokenizer: `13a`, `none`, `intl`, `char`, `zh`, `ja-mecab` or `ko-mecab`. `auto`
+            is a named corpus's own, and otherwise sacreBLEU's choice for `data.target`. Japanese
+            and Korean then need `sacrebleu[ja]` or `sacrebleu[ko]`. A run warns if its references
+            have too few spaces for the tokeniser.
+    """
     return configs.for_task("translation", SECTIONS)
 
 

@@ -28,7 +28,19 @@ _LABELS = ("source", "reference", "output")
 
 
 class Translation(Task):
-    """An encoder-decoder over one vocabulary for both languages."""
+    """An encoder-decoder over one vocabulary for both languages.
+
+    Results:
+        bleu, chrf: sacreBLEU's scores, from 0 to 100. References are scored as they were read,
+            never through the vocabulary.
+        exact_match: The share of sentences that equal their reference but for spacing.
+        sentences, hypothesis_length, reference_length: The size of the test set, and BLEU's counts
+            of tokens.
+        hit_length_limit: How many translations were unfinished.
+        valid_...: The same on the validation data. Choose settings by these.
+        signature, chrf_signature, direction: Quote these with a score.
+        train_pairs, dropped_empty, dropped_long, vocab_size: What was trained on.
+    """
 
     _sections = settings.SECTIONS
     vocabulary_files = (preparation.VOCABULARY_FILE,)

@@ -1,0 +1,348 @@
+"""What the results pages quote, worked out from the files in results/.
+
+Each function yields rows of a table, as their cells, or phrases.
+"""
+
+import collections
+import csv
+import json
+
+import numpy as np
+from scipy import stats
+
+from relpos_jax.metrics import intervals
+from tests.docs.pages import ROOT
+
+BY_PAGE = collections.defaultdict(list)
+
+
+def on(page):
+    return lambda function: BY_PAGE[page].append(function) or function
+
+
+def read(name):
+    return json.loads((ROOT / f"results/{name}.json").read_text())
+
+
+def recorded(name):
+    with open(ROOT / f"results/{name}.csv", newline="") as file:
+        return list(csv.reader(file))[1:]
+
+
+def seeds(sweep, variant, metric, group=""):
+    with open(ROOT / f"results/{sweep}/results.csv", newline="") as file:
+        rows = [x for x in csv.DictReader(file) if (x["group"], x["variant"]) == (group, variant)]
+    assert rows, (sweep, variant, group)
+    return [float(row[metric]) for row in rows]
+
+
+def show(estimate, style=".2f"):
+    return f"{estimate.mean:{style}} ± {estimate.margin:{style.lstrip('+')}}"
+
+
+def against(sweep, variant, baseline, metric, group=""):
+    pair = (seeds(sweep, name, metric, group) for name in (variant, baseline))
+    return "" if variant == baseline else show(intervals.difference(*pair), "+.2f")
+
+
+def bleu(sweep, variant, baseline, group=""):
+    return [
+        show(intervals.mean(seeds(sweep, variant, "bleu", group))),
+        against(sweep, variant, baseline, "bleu", group),
+        against(sweep, variant, baseline, "valid_bleu", group),
+        f"{np.mean(seeds(sweep, variant, 'selected.valid_losses.last', group)):.3f}",
+    ]
+
+
+@on("translation")
+def bundled():
+    for name in ("multi30k", "multi30k_best"):
+        run = read(f"{name}/results")
+        yield (
+            f"`{name}`",
+            f"{run['parameters']:,}",
+            *(f"{run[x]:.2f}" for x in ("valid_bleu", "bleu", "chrf")),
+        )
+
+
+@on("translation")
+def quickstart():
+    yield f"{read('quickstart/results')['exact_match']:.1%}"
+
+
+@on("translation")
+def schemes():
+    for name in ("xl", "rope", "t5", "shaw", "sinusoidal", "alibi", "learned", "none"):
+        yield f"`{name}`", *bleu("schemes", name, "sinusoidal")
+
+
+@on("translation")
+def absolute_relative():
+    for group, names in [
+        ("en-de", "sinusoidal shaw sinusoidal+shaw"),
+        ("en-fr", "sinusoidal shaw"),
+    ]:
+        for name in names.split():
+            yield group, f"`{name}`", *bleu("absolute_relative", name, "sinusoidal", group)
+
+
+@on("translation")
+def clipping():
+    for clip in (0, 1, 2, 4, 16, 64):
+        yield str(clip), *bleu("clipping", f"k = {clip}", "k = 16")
+
+
+@on("translation")
+def key_value():
+    for name in ("both", "keys", "values", "neither"):
+        yield name, *bleu("key_value", name, "both")
+
+
+CONTEXTS = [f"perplexity_{kind}_{x}x" for kind in ("memory", "no_memory") for x in (1, 8)]
+
+
+@on("language")
+def ptb():
+    for name in ("xl", "shaw", "alibi", "sinusoidal", "sinusoidal-no-memory"):
+        yield f"`{name}`", *(f"{read(f'ptb/{name}')[x]:.1f}" for x in CONTEXTS)
+
+
+@on("language")
+def recent():
+    for name in ("shaw", "rope", "inkling", "fire", "forgetting", "windowed rope, none"):
+        means = (f"{np.mean(seeds('recent', name, x)):.1f}" for x in CONTEXTS)
+        yield name, *means, against("recent", name, "shaw", "perplexity")
+
+
+@on("language")
+def trees():
+    runs = {f"`{name}`": read(f"ud_ewt/{name}") for name in ("shaw", "graph", "shaw+graph")}
+    yield (
+        "Each word's commonest relation",
+        *(f"{runs['`shaw`'][f'{x}baseline_accuracy']:.1%}" for x in ("valid_", "")),
+    )
+    for name, run in runs.items():
+        yield name, f"{run['valid_accuracy']:.1%}", f"{run['accuracy']:.1%}"
+
+
+FIVE = ("none", "t5", "alibi", "sinusoidal", "rope")
+PROBLEMS = ("copy", "reverse", "copy_same", "scan", "addition")
+
+
+@on("length")
+def unseen():
+    for problem in PROBLEMS:
+        scores = (seeds("length", name, "unseen_accuracy", problem) for name in (*FIVE, "shaw"))
+        yield f"`{problem}`", *(f"{100 * np.mean(x):.1f}" for x in scores)
+
+
+@on("length")
+def ranking():
+    scores = [
+        np.concatenate([seeds("length", x, "unseen_accuracy", y) for y in PROBLEMS]) for x in FIVE
+    ]
+    yield "Here", *(f"{x:.2f}" for x in (1 / stats.rankdata(-np.array(scores), axis=0)).mean(1))
+
+
+@on("length")
+def scratchpads():
+    runs = [(x, y) for x in ("no scratchpad", "icovr", "co") for y in (*FIVE, "shaw")]
+    seen, longer = (
+        [seeds("length/scratchpad", variant, metric, group)[0] for variant, group in runs]
+        for metric in ("seen_accuracy", "unseen_accuracy")
+    )
+    yield f"at least {min(seen):.1%} up to 3 digits, and at most {max(longer):.1%}"
+
+
+def percent(row, name):
+    style = "+.1f" if name == "change" else ".1f"
+    low, high = (f"{100 * x:{style}}" for x in row[f"{name}_interval"])
+    return f"{100 * row[name]:{style}} ({low} to {high})"
+
+
+def by_shift(name):
+    first, *others = read(f"phase_shift/{name}")["rows"]
+    return percent(first, "accuracy"), *(percent(row, "change") for row in others)
+
+
+@on("phase_shift")
+def blimp():
+    for name in ("gpt2", "roberta", "bart"):
+        yield f"`{read(f'phase_shift/blimp/{name}')['model']}`", *by_shift(f"blimp/{name}")
+
+
+@on("phase_shift")
+def globality():
+    rows = read("phase_shift/globality")["rows"]
+    first, last = rows[0], rows[-1]
+    yield f"from {first['globality']:.3f} to {last['globality']:.3f} at shift {last['shift']}"
+
+
+@on("phase_shift")
+def prompting():
+    for task in ("copa", "winogrande", "cola"):
+        for shots in (0, 5):
+            yield f"`{task}`", str(shots), *by_shift(f"prompting/{task}_{shots}_shot")
+
+
+@on("phase_shift")
+def own_models():
+    for name in ("learned", "shaw"):
+        yield (
+            f"`{name}`",
+            *(f"{x['perplexity']:.1f}" for x in read(f"phase_shift/own/{name}")["rows"]),
+        )
+
+
+@on("phase_shift")
+def agreement():
+    return recorded("phase_shift/agreement")
+
+
+@on("phase_shift")
+def retrofit_blimp():
+    for kept in ("", "_first_token_kept"):
+        for name in ("original", "retrofitted"):
+            results = read(f"phase_shift/retrofit/{name}{kept}")
+            scores = {row["shift"]: f"{100 * row['accuracy']:.1f}" for row in results["rows"]}
+            labels = "All but the first" if kept else "All tokens", str(results["examples"]), name
+            yield *labels, *(scores.get(shift, "") for shift in (0, 100, 300, 900, 5000))
+
+
+@on("phase_shift")
+def retrofit_perplexity():
+    run = read("phase_shift/retrofit/training")
+    for kind, label in (("no_memory", "In one segment"), ("memory", "In a memory")):
+        yield label, *(f"{run[f'perplexity_{kind}_{x}x']:.1f}" for x in (1, 8, 32))
+
+
+@on("phase_shift")
+def without_a_window():
+    return recorded("phase_shift/retrofit/without_a_window")
+
+
+@on("pretrained")
+def parity():
+    return recorded("pretrained/parity")
+
+
+def losses(model):
+    results = read(f"context/{model}")
+    lengths = results["settings"]["lengths"]
+    for method in ("sliding", *results["settings"]["methods"]):
+        rows = [row for row in results["losses"] if row["method"] == method]
+        last = [x["loss"] for x in rows[-1]["by_position"] if x["start"] >= lengths[-2]]
+        yield f"`{method}`", *(f"{row['loss']:.2f}" for row in rows), f"{np.mean(last):.2f}"
+
+
+@on("pretrained")
+def pythia():
+    return losses("pythia")
+
+
+@on("pretrained")
+def smollm2():
+    return losses("smollm2")
+
+
+@on("pretrained")
+def passkeys():
+    cells = collections.defaultdict(list)
+    for row in read("context/smollm2")["passkeys"]:
+        found = f"{row['found']} of {row['trials']} ({row['key_loss']:.2f})"
+        cells[f"`{row['method']}`", f"{row['length']:,}"].append(found)
+    return [(*labels, *found) for labels, found in cells.items()]
+
+
+def timed(folder, title):
+    """The rows, by name, of each case whose title starts so."""
+    cases = (x for x in read(f"{folder}/results")["cases"] if x["title"].startswith(title))
+    return [{row["name"]: row for row in case["rows"]} for case in cases]
+
+
+def mib(row):
+    return "" if row["temporary_bytes"] is None else f"{row['temporary_bytes'] / 2**20:,.0f}"
+
+
+@on("speed")
+def attention():
+    cases = timed("benchmark", "Attention")
+    names = ("Flax, no positions", "shaw", "the paper's form of Shaw", "shaw, keys only")
+    for name in (*names, "transformers, Shaw keys only", "t5", "alibi", "rope", "xl"):
+        yield name, *(f"{case[name]['ratio']:.2f}" for case in cases), mib(cases[-1][name])
+
+
+@on("speed")
+def whole_models():
+    (memory,) = timed("benchmark", "Memory")
+    yield f"At 20,480 tokens Shaw attention needs {mib(memory['shaw, length 20480'])} MiB"
+    small, base = (case["shaw"]["ratio"] for case in timed("benchmark", "A training step"))
+    yield f"takes {small:.2f} times as long as with sinusoids at the Multi30k size, and {base:.2f}"
+    ((ours, theirs, _),) = (case.values() for case in timed("benchmark", "Trainer"))
+    yield (
+        "Training, target tokens a second",
+        *(f"{x['tokens_per_second']:,.0f}" for x in (ours, theirs)),
+    )
+    yield (
+        "Share of the peak of matrix products",
+        *(f"{x['share_of_peak']:.0%}" for x in (ours, theirs)),
+    )
+    ((ours, _, _, theirs),) = (case.values() for case in timed("benchmark", "Decoding"))
+    yield (
+        "Greedy decoding, tokens a second",
+        *(f"{x['tokens_per_second']:,.0f}" for x in (ours, theirs)),
+    )
+
+
+@on("speed")
+def structure():
+    inputs = {
+        "Causal": "4,096 tokens, causal",
+        "Disentangled": "2,048 tokens",
+        "A grid": "4 grids of 32 × 32",
+    }
+    for title, label in inputs.items():
+        (case,) = timed("benchmark_structure", title)
+        yield from ((label, name, f"{row['ratio']:.2f}") for name, row in list(case.items())[1:])
+
+
+@on("speed")
+def clipped():
+    (case,) = timed("benchmark_structure", "Clipped")
+    return [(name, f"{row['ratio']:.2f}", mib(row)) for name, row in case.items()]
+
+
+@on("speed")
+def published_model():
+    wide, narrow = (
+        read(f"benchmark_pretrained/{x}/results")["cases"] for x in ("float32", "bfloat16")
+    )
+    for cases in zip(wide, narrow, strict=True):
+        speeds = (
+            f"{row['tokens_per_second']:,.0f}" for case in cases for row in case["rows"][::-1]
+        )
+        yield cases[0]["title"].partition(":")[0], *speeds
+
+
+@on("speed")
+def positions():
+    return recorded("benchmark/positions")
+
+
+@on("speed")
+def compiled():
+    return recorded("compiled/memory")
+
+
+@on("speed")
+def reading():
+    return recorded("input/reading")
+
+
+@on("speed")
+def streaming():
+    return recorded("input/streaming")
+
+
+def text(item):
+    return item if isinstance(item, str) else f"| {' | '.join(item)} |"
