@@ -26,6 +26,7 @@ lint: install
 # Builds the manual as a site, in build/site. Any warning, such as a broken link, is an error.
 docs: .venv/installed-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env --conf-dir docs/site . build/site
+	@echo Open build/site/docs/index.html
 
 reference: .venv/installed-docs
 	$(BIN)/python -m docs.site.reference

@@ -11,6 +11,7 @@ include_patterns = ["README.md", "docs/**.md", "docs/*.ipynb", "results/**.md"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # The tests run the notebook. The site shows its stored outputs.
 html_theme = "furo"
+html_theme_options = {"light_css_variables": {"code-font-size": "72%"}}  # For 100 columns.
 html_title = project
 html_show_copyright = html_show_sphinx = html_copy_source = False
 

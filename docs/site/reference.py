@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import relpos_jax
 from docs.site import docstrings
 from docs.site.docstrings import ROOT
 from relpos_jax import bundled, config, models, pretrained, schemes, tasks
@@ -48,7 +49,9 @@ def python() -> Iterator[str]:
 
 
 def _short(name: str) -> str:
-    return name.replace("relpos_jax", "rp", 1) if name != "relpos_jax" else name
+    """Other modules must be imported by their full names."""
+    first = re.split(r"[.(]", f"{name}.")[1]
+    return name.replace("relpos_jax", "rp", 1) if first in relpos_jax.__all__ else name
 
 
 def _entry(name: str, found: Any, lines: dict[str, str]) -> Iterator[str]:
@@ -60,6 +63,7 @@ def _entry(name: str, found: Any, lines: dict[str, str]) -> Iterator[str]:
         yield f"```python\n{signature}\n```"
     yield docstrings.markdown(found.docstring.value)
     members = found.members.items() if found.is_class else ()
+    plain = [x.removeprefix(f"{name}.") for x in lines if x.startswith(f"{name}.")]
     for own, member in members:
         is_public = not own.startswith("_") or own == "__call__"
         if is_public and not member.is_alias and member.docstring:
@@ -67,11 +71,17 @@ def _entry(name: str, found: Any, lines: dict[str, str]) -> Iterator[str]:
             label = own if arguments is None else f"{own}({', '.join(arguments)})"
             text = docstrings.markdown(member.docstring.value)
             yield f"- `{label}`: {textwrap.indent(text, '  ').strip()}"
+            plain = [x for x in plain if x != own]
+    if others := [x for x in plain if not re.search(rf"[(\s]{x}[=,)]", lines[name])]:
+        yield f"It also has {docstrings.code(', '.join(others))}."
 
 
 def commands() -> Iterator[str]:
     yield "# Commands"
-    yield "`relpos NAME` is the installed form of `python -m experiments.NAME`."
+    yield (
+        "`relpos NAME` is the installed form of `python -m experiments.NAME`. Those that read a config "
+        "also take `--config.FIELD=VALUE`."
+    )
     for name, parser in surface.parsers():
         summary, _, details = (parser.description or "").partition("\n")
         yield from (f"## relpos {name}", summary)
