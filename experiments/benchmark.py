@@ -10,7 +10,7 @@ Suites:
   trainer        tokens a second and share of the peak, beside PyTorch if installed
   decoding       tokens a second, likewise
   structure      only if named: windows and the newer schemes on a long causal text, DeBERTa
-                 beside transformers, clipped RoPE, and a grid
+                 beside transformers, clipped RoPE, a grid, and given positions
   pretrained     only if named: --model scoring and generating, beside transformers
 
 --config.NAME=VALUE changes the model of the steps, trainer and decoding, as for train.

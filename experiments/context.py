@@ -10,6 +10,8 @@ tables (.md) and a plot (.png). If it is interrupted, the same command carries o
   none               the model as it is
   linear, ntk, yarn  stretch its RoPE to each length, or by a fixed factor, as in yarn=4
   clip               distances over half the training length count as that; or as in clip=512
+
+The sliding context moves on by --stride tokens at a time.
 """
 
 import argparse
@@ -33,7 +35,7 @@ def parse() -> argparse.Namespace:
     add("--methods", type=cli.words, metavar="A,B", help="(default: all that the model can take)")
     add("--train_length", type=int, metavar="N", help="(default: what the model's files say)")
     add("--samples", type=int, default=1, metavar="N", help="stretches of the text (default: 1)")
-    add("--stride", type=int, metavar="N", help="of the sliding context (default: a quarter of it)")
+    add("--stride", type=int, metavar="N", help="(default: a quarter of the training length)")
     add("--passkeys", type=int, default=1, metavar="N", help="at each depth (default: 1)")
     add("--depths", type=fractions, default="0.1,0.5,0.9", help="(default: 0.1,0.5,0.9)")
     add("--seed", type=int, default=0, metavar="N", help="for drawing the keys (default: 0)")

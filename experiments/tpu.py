@@ -20,7 +20,7 @@ def main() -> None:
     add("--zone", required=True, help="where to create the slice")
     add("--accelerator", required=True, metavar="TYPE", help="gcloud's --accelerator-type")
     add("--runtime", required=True, metavar="VERSION", help="gcloud's --version")
-    add("--spot", action="store_true", help="a preemptible slice, replaced whenever it is lost")
+    add("--spot", action="store_true", help="a preemptible slice; if lost, tries 120 times")
     add("--dry_run", action="store_true", help="checks the runs and prints the commands")
     args, overrides = cli.parse_with_overrides(parser)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def files(kind: str) -> dict[str, Path]:
-    """Returns the Python files of `"experiments"` or `"configs"` by name, such as `sweeps/clip`."""
+    """Returns the Python files of `"experiments"` or `"configs"` by name, as in `sweeps/length`."""
     package = Path(__file__).parent
     # The wheel has these folders inside the package, and a checkout has them beside it.
     folder = package / kind if (package / kind).is_dir() else package.parent / kind

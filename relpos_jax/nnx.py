@@ -27,6 +27,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             `position_params`, so that several layers can use one table.
         implementation, sequence_axis: as in `attention`.
 
+    A call takes Flax's arguments, and those that the Linen layer adds.
+
     >>> from relpos_jax import Shaw
     >>> layer = nnx.eval_shape(
     ...     lambda: MultiHeadAttention(2, 16, position=Shaw(clip=4), rngs=nnx.Rngs(0))

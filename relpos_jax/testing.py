@@ -15,6 +15,7 @@ from relpos_jax.core.attention import attention
 from relpos_jax.errors import InputError
 from relpos_jax.models import Architecture, Decoder, Encoder, Tokens
 from relpos_jax.schemes import NoPE, Scheme
+from relpos_jax.schemes.per_layer import turns
 
 __all__ = ["check_scheme"]
 
@@ -46,7 +47,7 @@ def check_scheme(
             with _property(part, "the promise shift_invariant is true"):
                 _check_shift_invariant(part, num_heads, head_dim)
 
-    depth = len(getattr(scheme, "schemes", [scheme]))
+    depth = len(turns(scheme))
     width = num_heads * head_dim
     sizes: dict[str, Any] = dict(features=width, num_heads=num_heads, mlp_features=width)
     with _property(scheme, "a model can be built"):

@@ -36,16 +36,21 @@ def python() -> Iterator[str]:
     for name in sorted(lines, key=lambda name: (name.count("."), name.lower())):
         if (owner := name.rpartition(".")[0]) not in lines or docstrings.find(owner).is_module:
             by_module.setdefault(owner, {})[name] = found = docstrings.find(name)
-            first_names.setdefault(found.path, name)
+            first_names.setdefault(_identity(name, found), name)
     for module, members in sorted(by_module.items()):
         yield f"## {_short(module)}"
         yield docstrings.find(module).docstring.value.split("\n\n")[0] if "." in module else ""
         for name, found in members.items():
-            if first_names[found.path] == name and not found.is_module:
+            if first_names[_identity(name, found)] == name and not found.is_module:
                 yield from _entry(name, found, lines)
-        same = {x: first_names[found.path] for x, found in members.items()}
+        same = {x: first_names[_identity(x, found)] for x, found in members.items()}
         if others := [f"`{_short(first)}`" for name, first in same.items() if first != name]:
             yield f"This module also has {', '.join(others)}."
+
+
+def _identity(name: str, found: Any) -> str:
+    """A definition is described once for each name that it has, whatever the module."""
+    return f"{found.path} {name.rpartition('.')[2]}"
 
 
 def _short(name: str) -> str:
@@ -64,23 +69,36 @@ def _entry(name: str, found: Any, lines: dict[str, str]) -> Iterator[str]:
     yield docstrings.markdown(found.docstring.value)
     members = found.members.items() if found.is_class else ()
     plain = [x.removeprefix(f"{name}.") for x in lines if x.startswith(f"{name}.")]
-    for own, member in members:
-        is_public = not own.startswith("_") or own == "__call__"
+    for member_name, member in members:
+        is_public = not member_name.startswith("_") or member_name == "__call__"
         if is_public and not member.is_alias and member.docstring:
-            arguments = [x.name for x in member.parameters][1:] if member.is_function else None
-            label = own if arguments is None else f"{own}({', '.join(arguments)})"
+            label = _member(member)
             text = docstrings.markdown(member.docstring.value)
             yield f"- `{label}`: {textwrap.indent(text, '  ').strip()}"
-            plain = [x for x in plain if x != own]
+            plain = [x for x in plain if x != member_name]
     if others := [x for x in plain if not re.search(rf"[(\s]{x}[=,)]", lines[name])]:
         yield f"It also has {docstrings.code(', '.join(others))}."
+
+
+def _member(member: Any) -> str:
+    """A method with its arguments, or an array with its shape."""
+    if member.is_function:
+        node = ast.parse(textwrap.dedent(member.source)).body[0]
+        assert isinstance(node, ast.FunctionDef)
+        node.args.args = node.args.args[1:]
+        for argument in ast.walk(node.args):
+            if isinstance(argument, ast.arg):
+                argument.annotation = None
+        return f"{member.name}({ast.unparse(node.args)})"
+    shape = re.match(r"\w+\[Array, '(.+?)'\]", str(member.annotation))
+    return f"{member.name} [{shape[1].strip()}]" if shape else member.name
 
 
 def commands() -> Iterator[str]:
     yield "# Commands"
     yield (
-        "`relpos NAME` is the installed form of `python -m experiments.NAME`. Those that read a config "
-        "also take `--config.FIELD=VALUE`."
+        "`relpos NAME` is the installed form of `python -m experiments.NAME`. Those that read a "
+        "config also take `--config.FIELD=VALUE`."
     )
     for name, parser in surface.parsers():
         summary, _, details = (parser.description or "").partition("\n")
@@ -100,8 +118,9 @@ def _help(command: str, action: argparse.Action) -> str:
     text = re.sub(
         r"one of: .*", "the name of [a bundled one](configs.md#bundled-configs)", action.help
     )
+    is_required = action.required and action.nargs != "*"
     choices = f"; one of {', '.join(action.choices)}" if action.choices else ""
-    return f"{text}{choices}{' (required)' * action.required}"
+    return f"{text}{choices}{' (required)' if is_required else ''}"
 
 
 def configs() -> Iterator[str]:

@@ -224,7 +224,7 @@ def dropout_seeds(rate: float, key: Any, batch: int, broadcast: bool) -> Dropout
     return DropoutSeeds.from_keys(row_keys(key, 1 if broadcast else batch, name))
 
 
-def check_scheme(scheme: Any, params: Params, heads: int, head_dim: int) -> None:
+def check_params(scheme: Any, params: Params, heads: int, head_dim: int) -> None:
     if not isinstance(scheme, Scheme):
         raise InputError(f"scheme is {scheme!r}; give a scheme, such as rp.Shaw(clip=16).")
     if isinstance(scheme, PerLayer):

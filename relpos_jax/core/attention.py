@@ -71,7 +71,7 @@ def attention(
         dropout_rate, dropout_key: drop attention weights, given one key or one per row.
         broadcast_dropout: drops the same pairs in all rows and heads.
         cache: k and v are appended to it, and the queries attend to all that it holds. Positions
-            carry on from the cached ones. `mask` and `edges` span its capacity.
+            carry on from the cached ones. `mask`, `bias` and `edges` span its capacity.
         return_weights: also returns the weights [batch, heads, q, k], before dropout.
         precision: of the matrix products, except those that make Transformer-XL's sinusoid terms.
         implementation: "auto", "dense", "dense_cpu", "blockwise", "cudnn", or a fused kernel:
@@ -95,7 +95,7 @@ def attention(
     params = {} if params is None else params
     arguments.check_qkv(q, k, v, cache)
     batch, length, heads, head_dim = q.shape
-    arguments.check_scheme(scheme, params, heads, head_dim)
+    arguments.check_params(scheme, params, heads, head_dim)
     checks.flag("causal", causal)
     checks.flag("broadcast_dropout", broadcast_dropout)
     checks.flag("return_weights", return_weights)

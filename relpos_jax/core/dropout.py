@@ -37,7 +37,7 @@ def row_keys(key: Any, rows: int, name: str = "key") -> jax.Array:
         keys = None
     if keys is None or keys.shape not in ((), (rows,)):
         got = repr(key) if keys is None else f"of shape {keys.shape}"
-        others = f", or one for each of the {rows} rows" * (rows > 1)
+        others = f", or one for each of the {rows} rows" if rows > 1 else ""
         raise InputError(f"{name} is {got:.60}; give one key from jax.random.key{others}.")
     return keys if keys.shape else jax.random.split(keys, rows)
 

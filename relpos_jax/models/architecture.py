@@ -12,6 +12,7 @@ from relpos_jax.core.backends import IMPLEMENTATIONS
 from relpos_jax.errors import InputError
 from relpos_jax.models.conventions import Conventions
 from relpos_jax.schemes import Scheme
+from relpos_jax.schemes.per_layer import turns
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -54,7 +55,7 @@ class Architecture:
         biases: False for projections without biases.
         tied: False for logits with a table of their own, and not that of the inputs.
 
-    Llama's layers have all of the last four, and `activation="silu"`.
+    Llama has `rms_norm`, `gated_mlp` and `activation="silu"`, and neither `biases` nor `tied`.
 
     >>> from relpos_jax import Shaw
     >>> Architecture(vocab_size=1000, position=Shaw(clip=16), features=256, num_heads=4).head_dim
@@ -90,9 +91,9 @@ class Architecture:
         for name in ("vocab_size", "features", "num_heads", "num_layers", "mlp_features"):
             checks.integer(name, getattr(self, name), 1)
         for scheme in (self.position, self.of_decoder):
-            if len(turns := getattr(scheme, "schemes", ())) > self.num_layers:
+            if (count := len(turns(scheme))) > self.num_layers:
                 raise InputError(
-                    f"There are {len(turns)} schemes for the layers to take in turn, but "
+                    f"There are {count} schemes for the layers to take in turn, but "
                     f"num_layers is {self.num_layers}; give no more schemes than layers."
                 )
         if not isinstance(self.conventions, Conventions):

@@ -156,9 +156,11 @@ class Stack(nn.Module):
                 x = checks.poison(x, tokens.check_unbroken()[:, None, None])
 
         def places(layer: int) -> KeyPlaces:
-            own = scheme.for_layer(layer)
+            of_layer = scheme.for_layer(layer)
             # Where no layer reads the coordinates, the first one gets them and refuses them.
-            if reads(own, coordinates) or not (coordinates is None or reads(scheme, coordinates)):
+            if reads(of_layer, coordinates) or not (
+                coordinates is None or reads(scheme, coordinates)
+            ):
                 return KeyPlaces(segment_ids, coordinates, tokens.edges)
             return KeyPlaces(segment_ids, given, tokens.edges)
 

@@ -12,6 +12,7 @@ from relpos_jax.models.conventions import Conventions
 from relpos_jax.pretrained.model import Model
 from relpos_jax.pretrained.tokenizer import CODECS, Tokenizer
 from relpos_jax.schemes import modules
+from relpos_jax.schemes.per_layer import turns
 from relpos_jax.storage import versioned
 
 FILE = "model.json"
@@ -20,7 +21,7 @@ FILE = "model.json"
 def write(model: Model, folder: epath.Path) -> None:
     tokenizer, parts = model.tokenizer, model.arch.position.parts
     position = {part.name: dataclasses.asdict(part) for part in parts}  # type: ignore[call-overload]
-    layers = getattr(model.arch.position, "schemes", [model.arch.position])
+    layers = turns(model.arch.position)
     names = ["+".join(part.name for part in layer.parts) or "none" for layer in layers]
     if len(position) < len(parts) or model.arch.decoder_position is not None:
         raise InputError(f"{model.arch.position!r} has options that vary, which no run can store.")

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def retrofit(model: Model, scheme: Scheme) -> Model:
-    """Returns the model with `scheme` added to its self-attention, and all new parameters zero.
+    """Returns the model with `scheme` added to its self-attention, with tables of zeros.
 
     So the outputs are unchanged until it is trained. A scheme that has no parameters to make zero,
     such as `ALiBi` or `RoPE`, changes them at once, with a warning.

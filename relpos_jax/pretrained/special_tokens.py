@@ -47,5 +47,6 @@ def _template(codec: HubCodec, special: dict[str, Any], name: str) -> str:
                 f"The tokenizer of {name} adds {codec.decode([i])!r} to each text, which is "
                 "neither its bos_token nor its eos_token. Are its files all of one model?"
             )
-        words += [word] * (word != "text" or "text" not in words)
+        if word != "text" or "text" not in words:
+            words.append(word)
     return " | ".join([" ".join(words)] * 2)

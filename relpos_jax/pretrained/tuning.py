@@ -1,4 +1,4 @@
-"""What a task needs to start from a trained model. See docs/pretrained.md."""
+"""What a task needs to start from a trained model. See docs/retrofit.md."""
 
 import functools
 from typing import Any
@@ -63,11 +63,11 @@ class Tuning:
             self._loaded = load(options.model)
         arch = self._model.arch
         for name, default in models.default_options().items():
-            own = getattr(arch.conventions, name, getattr(arch, name))
-            if (value := self._config.model[name]) not in (default, own):
+            actual = getattr(arch.conventions, name, getattr(arch, name))
+            if (value := self._config.model[name]) not in (default, actual):
                 raise InputError(
                     f"model.{name} is {value!r}, but {options.model} has "
-                    f"{own!r}. Leave it at its default, {default!r}."
+                    f"{actual!r}. Leave it at its default, {default!r}."
                 )
         if options.fade_steps and not arch.position.is_absolute(arch.features):
             raise InputError(

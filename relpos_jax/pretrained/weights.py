@@ -25,7 +25,7 @@ _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class Parameter:
     """One parameter, and the array that fills it."""
 
     path: str
@@ -70,7 +70,7 @@ class Slot:
         return x.astype(dtype, copy=False).reshape(self.shape)
 
 
-def slots(family: Family, arch: Architecture) -> list[Slot]:
+def parameters(family: Family, arch: Architecture) -> list[Parameter]:
     """Returns every parameter of the model, with its place in a checkpoint."""
 
     def locate(path: str) -> Stored:
@@ -84,7 +84,7 @@ def slots(family: Family, arch: Architecture) -> list[Slot]:
         return stored.renamed(lambda x: x.format(number and number[0]))
 
     shapes = traverse_util.flatten_dict(param_shapes(family.kind, arch), sep="/")
-    return [Slot(path, x.shape, locate(path)) for path, x in shapes.items()]
+    return [Parameter(path, x.shape, locate(path)) for path, x in shapes.items()]
 
 
 def plain_names(family: Family, arrays: Arrays) -> Lazy:
@@ -128,7 +128,7 @@ def convert(
     family: Family, arch: Architecture, arrays: Arrays, dtype: str = "float32"
 ) -> dict[str, Any]:
     """Returns the parameters. Refuses a missing array, and warns of those that are left over."""
-    wanted = slots(family, arch)
+    wanted = parameters(family, arch)
     missing = [
         x.stored.names[-1] for x in wanted if not (_first(x.stored, arrays) or x.stored.optional)
     ]
@@ -137,12 +137,12 @@ def convert(
             f"these weights are missing: {_some(missing)}. Give a whole checkpoint, saved with "
             "its language-model head."
         )
-    known = {name for slot in wanted for name in slot.stored.names}
+    known = {name for parameter in wanted for name in parameter.stored.names}
     known.update(Stored.of(family.weights["embedding/output_table"]).names)
     if left := [x for x in arrays if x not in known and not re.fullmatch(family.unused, x)]:
         logger.warning("These weights are not part of the language model: %s.", _some(left))
     # An array exists twice while it is read, so the largest go first, when there is most room.
-    wanted.sort(key=lambda slot: -math.prod(slot.shape))
+    wanted.sort(key=lambda parameter: -math.prod(parameter.shape))
     params = {x.path: jnp.asarray(x.fill(arrays, dtype)).block_until_ready() for x in wanted}
     return traverse_util.unflatten_dict(params, sep="/")
 

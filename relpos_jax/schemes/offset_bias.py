@@ -24,7 +24,7 @@ class OffsetBias(Scheme, abc.ABC):
 
     @abc.abstractmethod
     def bias(self, params: Params, offsets: Int[Array, "b 1 q k"]) -> Float[Array, "b #h q k"]:
-        """Returns what is added to the logits, given key position - query position."""
+        """Maps offsets [b, 1, q, k] to what is added to the logits, [b, h or 1, q, k]."""
 
     def terms(self, params: Params, num_heads: int, scale: float) -> Terms:
         return Terms(scores=(jax.tree_util.Partial(self._score, params),))

@@ -76,3 +76,8 @@ class PerLayer(Scheme):
 
 def _is_plain(scheme: Any) -> bool:
     return isinstance(scheme, Scheme) and not isinstance(scheme, PerLayer)
+
+
+def turns(scheme: Scheme) -> Sequence[Scheme]:
+    """Returns the schemes that a stack's layers take in turn."""
+    return scheme.schemes if isinstance(scheme, PerLayer) else (scheme,)

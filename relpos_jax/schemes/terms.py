@@ -1,12 +1,4 @@
-"""What a scheme hands to the attention core.
-
-    logit[i,j] = scale * ((q[i] + query_bias) . k[j] + q[i] . keys[r]) + bias[r]
-                 - slopes * |offset| + scores(i, j)
-    out[i]     = sum over j of weight[i,j] * (v[j] + values[r])
-
-where r is the label of the pair (i, j) and offset = key position - query position. The other fields
-of `Terms` add further logits, made from arrays that have an entry for each token.
-"""
+"""What a scheme hands to the attention core."""
 
 import functools
 import operator
@@ -33,8 +25,11 @@ class Tables(struct.PyTreeNode):
 
     clip: tuple[int, int] | None = struct.field(pytree_node=False)
     keys: Float[Array, "r #h d"] | None = None
+    """Row r is added to the key."""
     values: Float[Array, "r #h d"] | None = None
+    """Row r is added to the value."""
     bias: Float[Array, "r h"] | None = None
+    """Row r is added to the logit."""
     queries: Float[Array, "r #h f"] | None = None
     """For the core, which puts `Terms.key_tables` here."""
 
@@ -92,22 +87,35 @@ class FarKeys(struct.PyTreeNode):
 
 
 class Terms(struct.PyTreeNode):
-    """Each of `scores` maps (scale * q [b,h,q,d], q_positions, k_positions) to more logits."""
+    """What a scheme adds to attention. For a query i and a key j, whose pair has the label r:
+
+        logit[i,j] = scale * ((q[i] + query_bias) . k[j] + q[i] . keys[r]) + bias[r]
+                     - slopes * |offset| + scores(i, j)
+        out[i]     = sum over j of weight[i,j] * (v[j] + values[r])
+
+    The last five fields add further logits. They need the tokens, so `token_terms` returns them.
+    """
 
     tables: tuple[Tables, ...] = ()
+    """They hold `keys`, `values` and `bias`, and say how a pair gets its label."""
     query_bias: Float[Array, "h d"] | None = None
+    """Is added to each query where it meets the keys themselves."""
     slopes: Float[Array, " h"] | None = None
+    """For each head, what a logit loses with each step of distance."""
     scores: tuple[jax.tree_util.Partial, ...] = ()
+    """Each maps (scale * q [b, h, q, d], q_positions, k_positions) to logits [b, h, q, k]."""
     window: int | None = struct.field(pytree_node=False, default=None)
     """Only the keys whose offset is under this, either way, are seen."""
     query_tables: tuple[TokenTable, ...] = ()
-    """Their vectors belong to the queries."""
+    """Tables that meet vectors of the queries' own."""
     key_tables: tuple[TokenTable, ...] = ()
-    """Their vectors belong to the keys."""
+    """Tables that meet vectors of the keys' own."""
     channels: tuple[tuple[Float[Array, "#b q #h c"], Float[Array, "#b k 1 c"]], ...] = ()
     """Pairs of further channels for the queries and the keys. Their products are added."""
     pair_scores: tuple[PairScore, ...] = ()
+    """Any function of arrays that have an entry for each token."""
     far_keys: FarKeys | None = None
+    """Other queries and keys for the pairs beyond a clip, as clipped RoPE needs."""
 
     def __add__(self, other: "Terms") -> "Terms":
         lists = ("scores", "query_tables", "key_tables", "channels", "pair_scores")

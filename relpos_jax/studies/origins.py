@@ -39,7 +39,9 @@ def differences(arms: list[Arm]) -> list[str]:
 def unrecorded(arms: list[Arm]) -> str:
     runs = [run for arm in arms for run in arm.finished]
     count = sum(provenance.KEY not in run.results for run in runs)
-    return bool(count) * (
+    if not count:
+        return ""
+    return (
         f"{count} of these {len(runs)} runs are from a release that kept no hash of the validation "
         "data, the test data or your own code, so a change in those may not show."
     )

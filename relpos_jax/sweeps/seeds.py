@@ -27,8 +27,8 @@ def with_earlier(sweep: Sweep, workdir: epath.Path) -> Sweep:
         runs = dict(variant.runs)
         for seed, name in variant.runs.items():
             # A scheme that only the sweep file registers changes the hash, but alike for both.
-            own = _config(parent / name)
-            known_as = {name, identity(own) if own else name}
+            stored_config = _config(parent / name)
+            known_as = {name, identity(stored_config) if stored_config else name}
             for other, config in configs.items():
                 if identity_at(config, int(seed)) in known_as:
                     runs.setdefault(str(config.seed), other)

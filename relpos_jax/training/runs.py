@@ -216,8 +216,8 @@ def read_finished(folder: Folder) -> list[Any]:
 def _completed(config: ConfigDict) -> ConfigDict:
     """A config.json of an earlier release lacks the fields that its task has gained since."""
     whole = config_of(config.to_dict())
-    own = flatten(tasks.find(config.task).defaults())
-    return whole if own.keys() - flatten(config.to_dict()).keys() else config
+    of_task = flatten(tasks.find(config.task).defaults())
+    return whole if of_task.keys() - flatten(config.to_dict()).keys() else config
 
 
 def _warn_if_stale(run: Run, folder: Folder) -> None:

@@ -186,6 +186,11 @@ def prompting():
 
 
 @on("phase_shift")
+def cola_baseline():
+    yield f"{read('phase_shift/prompting/cola_0_shot')['baseline_accuracy']:.0%}"
+
+
+@on("phase_shift")
 def own_models():
     for name in ("learned", "shaw"):
         yield (
@@ -326,7 +331,8 @@ def published_model():
 
 @on("speed")
 def positions():
-    return recorded("benchmark/positions")
+    cases = timed("benchmark_structure", "Given positions")
+    yield "Given over default", *(f"{case['given positions']['ratio']:.2f}" for case in cases)
 
 
 @on("speed")

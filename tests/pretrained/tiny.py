@@ -72,9 +72,11 @@ def write(folder, family, **options):
     own, rng, arrays = FAMILIES[family], np.random.default_rng(0), {}
     arch, tied = own.architecture(own.config(config)), own.defaults.get("tie_word_embeddings", True)
     arch = dataclasses.replace(arch, tied=tied)
-    for slot in weights.slots(own, arch):
-        name = slot.stored.names[0 if slot.path == "embedding/table" else -1]
-        x = 0.3 * rng.standard_normal(slot.stored_shape, np.float32) + slot.path.endswith("scale")
+    for parameter in weights.parameters(own, arch):
+        name = parameter.stored.names[0 if parameter.path == "embedding/table" else -1]
+        x = 0.3 * rng.standard_normal(parameter.stored_shape, np.float32) + parameter.path.endswith(
+            "scale"
+        )
         if name == "final_logits_bias":
             x = x[None]
         elif name.endswith("wi_0.weight") and "gated" not in options.get("feed_forward_proj", ""):

@@ -69,7 +69,7 @@ def auto(inputs: AttentionInputs) -> str:
     if inputs.platform == "cuda":
         if queries * keys <= ALWAYS_DENSE**2:
             return "dense"
-        for name in ["cudnn"] + ["pallas_gpu"] * AUTO_TAKES_GPU_KERNEL:
+        for name in ("cudnn", "pallas_gpu") if AUTO_TAKES_GPU_KERNEL else ("cudnn",):
             if _can_serve(name, inputs):
                 return name
         return "dense" if 4 * batch * heads * queries * keys <= DENSE_BYTES_ON_GPU else "blockwise"

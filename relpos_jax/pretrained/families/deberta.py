@@ -83,10 +83,10 @@ def _derived(config: Config, arrays: Arrays) -> dict[str, Callable[[], np.ndarra
             "predict masked ones. Fine-tune it or use `hidden`: its logits mean nothing."
         )
     derived: dict[str, Callable[[], np.ndarray]] = {}
-    own = "" if config.get("share_att_key") else "pos_"
+    kind = "" if config.get("share_att_key") else "pos_"
     for i in range(config["num_hidden_layers"]):
         for side in ("key", "query"):
-            projection = f"encoder.layer.{i}.attention.self.{own}{side}_proj"
+            projection = f"encoder.layer.{i}.attention.self.{kind}{side}_proj"
             derived[f"encoder.layer.{i}.rel_embeddings.{side}"] = functools.partial(
                 table, projection
             )

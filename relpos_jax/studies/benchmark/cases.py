@@ -26,6 +26,10 @@ STRUCTURED = (
     ("Clipped RoPE, causal", structure.clipped, (1, 8192, 8, 64)),
     ("Disentangled attention", structure.disentangled, (1, 2048, 8, 64)),
     ("A grid of 32 x 32", structure.grid, (4, 1024, 8, 64)),
+    *(
+        ("Given positions", structure.given_positions, shape)
+        for shape in ((128, 32, 4, 32), (32, 128, 8, 64), (4, 512, 8, 64), (1, 2048, 8, 64))
+    ),
 )
 USES: tuple[tuple[str, Callable[..., list[Row]]], ...] = (
     *(

@@ -1,4 +1,4 @@
-"""Schemes that are made for one kind of input: long causal texts, and grids."""
+"""Schemes that are made for one kind of input: long causal texts, packed rows and grids."""
 
 import importlib.util
 from collections.abc import Mapping
@@ -31,6 +31,21 @@ def causal(shape: Shape, dtype: str, rules: Rules) -> list[Row]:
 def clipped(shape: Shape, dtype: str, rules: Rules) -> list[Row]:
     raced = {f"rope, clip of {clip}": schemes.RoPE(clip=clip) for clip in (128, 1024, 4096)}
     return race(_ours({"rope": schemes.RoPE(), **raced}, shape, dtype, causal=True), rules)
+
+
+def given_positions(shape: Shape, dtype: str, rules: Rules) -> list[Row]:
+    """Rows packed with two sequences, whose positions restart and are hidden by `jit`."""
+    scheme, (batch, length) = schemes.Shaw(attention.CLIP), shape[:2]
+    ids, positions = np.divmod(np.tile(np.arange(length, dtype=np.int32), (batch, 1)), length // 2)
+    arrays = [jnp.asarray(x, dtype) for x in attention.operands(shape)]
+
+    def step(places: dict[str, Any], *operands: Any) -> Any:
+        return attention.both_ways(attention.with_scheme(scheme, "auto", **places))(*operands)
+
+    packed = {"kv_segment_ids": ids + 1}
+    calls = {"default positions": packed, "given positions": packed | {"kv_positions": positions}}
+    params = attention.parameters(scheme, shape)
+    return race({x: Contender.compile(step, y, *arrays, params) for x, y in calls.items()}, rules)
 
 
 def disentangled(shape: Shape, dtype: str, rules: Rules) -> list[Row]:

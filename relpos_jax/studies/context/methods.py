@@ -19,7 +19,7 @@ def possible(model: pretrained.Model) -> tuple[str, ...]:
 
 def describe(methods: Sequence[str], train_length: int) -> str:
     """Says what those of the methods do that give no number."""
-    notes = [f"`clip` is {train_length // 2:,}."] * ("clip" in methods)
+    notes = [f"`clip` is {train_length // 2:,}."] if "clip" in methods else []
     if set(methods) & set(_SCALINGS):
         notes.append(f"A scaling's factor is the input's length over {train_length:,}.")
     return " ".join(notes)

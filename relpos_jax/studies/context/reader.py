@@ -18,7 +18,7 @@ from relpos_jax.storage import atomic
 _LOGITS_AT_ONCE = 256
 
 
-class Pass(NamedTuple):
+class Job(NamedTuple):
     """The model reads all of `ids` but the last, and the last `scored` of them are predicted."""
 
     model: pretrained.Model
@@ -41,12 +41,12 @@ class Reader:
         for weights in jax.tree.leaves(model.params):
             self._hash.update(np.ravel(weights).view(np.uint8).data)
 
-    def path(self, job: Pass) -> Path:
+    def path(self, job: Job) -> Path:
         digest = self._hash.copy()
         digest.update(repr((job.model.arch, job.ids.tolist(), job.scored)).encode())
         return self._folder / f"{digest.hexdigest()[:32]}.npz"
 
-    def score(self, job: Pass) -> Scores:
+    def score(self, job: Job) -> Scores:
         if not (path := self.path(job)).exists():
             file = io.BytesIO()
             np.savez(file, **_measure(job)._asdict())
@@ -55,7 +55,7 @@ class Reader:
             return Scores(**stored)
 
 
-def _measure(job: Pass) -> Scores:
+def _measure(job: Job) -> Scores:
     hidden = _hidden(job.model, job.ids[:-1])[-job.scored :]
     scores = Scores(*map(np.asarray, _predict(job.model, hidden, job.ids[-job.scored :])))
     if not np.isfinite(scores.losses).all():

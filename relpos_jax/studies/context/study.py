@@ -17,7 +17,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.pretrained import loading
 from relpos_jax.pretrained.retrofitting import settled
 from relpos_jax.studies.context import methods, passkeys, texts
-from relpos_jax.studies.context.reader import Pass, Reader, Scores
+from relpos_jax.studies.context.reader import Job, Reader, Scores
 from relpos_jax.training import software
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Cell:
     """One row of the results, and the passes that it is made from."""
 
     labels: Row
-    passes: list[Pass]
+    passes: list[Job]
 
 
 def measure(source: str, text: str | None, settings: Settings, scratch: Path) -> dict[str, Any]:
@@ -65,8 +65,12 @@ def measure(source: str, text: str | None, settings: Settings, scratch: Path) ->
     if text is not None:
         sizes = settings.samples, max(settings.lengths)
         ids = texts.read(text, settings.encoding, model.tokenizer, loading.is_run(source), *sizes)
-        own = model.tokenizer  # Some give their end token a second job, as the unknown one.
-        unknown = 0 if own.unknown in (own.bos, own.eos) else int(np.sum(ids == own.unknown))
+        tokenizer = model.tokenizer  # Some give their end token a second job, as the unknown one.
+        unknown = (
+            0
+            if tokenizer.unknown in (tokenizer.bos, tokenizer.eos)
+            else int(np.sum(ids == tokenizer.unknown))
+        )
         digest = hashlib.sha256(ids.tobytes()).hexdigest()
         results["text"] = {"name": Path(text).name, "ids_sha256": digest, "unknown_tokens": unknown}
         of_losses = _loss_cells(model, variants, ids, settings)
@@ -137,7 +141,7 @@ def _loss_cells(
     for (method, length), variant in variants.items():
         # A causal model's shorter input is the start of its longer one.
         longest = max(n for (_, n), other in variants.items() if other.arch == variant.arch)
-        passes = [Pass(variant, sample[: longest + 1], longest) for sample in ids]
+        passes = [Job(variant, sample[: longest + 1], longest) for sample in ids]
         cells.append(Cell({"method": method, "length": length}, passes))
     return cells
 
@@ -151,11 +155,11 @@ def _passkey_cells(
             keys = (passkeys.draw(settings.seed, depth, i) for i in range(settings.passkeys))
             prompts = (passkeys.prompt(variant.tokenizer, length, depth, key) for key in keys)
             labels = {"method": method, "length": length, "depth": depth}
-            cells.append(Cell(labels, [Pass(variant, *prompt) for prompt in prompts]))
+            cells.append(Cell(labels, [Job(variant, *prompt) for prompt in prompts]))
     return cells
 
 
-def _run(reader: Reader, passes: list[Pass]) -> None:
+def _run(reader: Reader, passes: list[Job]) -> None:
     distinct = {reader.path(job): job for job in passes}
     left = [job for path, job in distinct.items() if not path.exists()]
     total = sum(len(job.ids) - 1 for job in left)
@@ -175,7 +179,7 @@ def _edges(lengths: Sequence[int], trained: int) -> list[int]:
     )
 
 
-def _losses(cell: Cell, score: Callable[[Pass], Scores], edges: list[int], samples: int) -> Row:
+def _losses(cell: Cell, score: Callable[[Job], Scores], edges: list[int], samples: int) -> Row:
     length = cell.labels["length"]
     losses = np.concatenate([score(job).losses for job in cell.passes]).astype(float)
     losses = losses.reshape(samples, -1)[:, :length]
@@ -191,7 +195,7 @@ def _losses(cell: Cell, score: Callable[[Pass], Scores], edges: list[int], sampl
     }
 
 
-def _retrieval(cell: Cell, score: Callable[[Pass], Scores]) -> Row:
+def _retrieval(cell: Cell, score: Callable[[Job], Scores]) -> Row:
     """Greedy decoding writes the key if, and only if, each of its tokens is the likeliest."""
     scores = [score(job) for job in cell.passes]
     return cell.labels | {

@@ -5,7 +5,7 @@ import numpy as np
 from relpos_jax import pretrained
 from relpos_jax.data import text
 from relpos_jax.errors import InputError
-from relpos_jax.studies.context.reader import Pass
+from relpos_jax.studies.context.reader import Job
 from relpos_jax.tasks.language_model.preparation import stream
 
 # No text needs this many, and the rest of a large file is not worth encoding.
@@ -44,13 +44,13 @@ def read(
     return np.array([[*start, *row] for row in rows], np.int32)
 
 
-def windows(model: pretrained.Model, ids: np.ndarray, stride: int) -> list[Pass]:
+def windows(model: pretrained.Model, ids: np.ndarray, stride: int) -> list[Job]:
     """Passes of the training length that score each token once, `stride` further each time."""
     assert model.train_length is not None
     start, size = opening(model.tokenizer), min(model.train_length, len(ids) - 1)
     ends = [*range(size, len(ids) - 1, stride), len(ids) - 1]
     return [
-        Pass(
+        Job(
             model, np.array([*start, *ids[end - size + len(start) : end + 1]], np.int32), end - done
         )
         for done, end in zip([0, *ends], ends, strict=False)

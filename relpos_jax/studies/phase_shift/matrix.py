@@ -50,7 +50,7 @@ def gather(workdir: str, shifts: Sequence[int] | None) -> dict[str, Any]:
 def _variants(workdir: Path) -> list[tuple[str, list[Outcome]]]:
     sweeps = collection.find([workdir], None) if Sweep.stored(workdir) else []
     found = [
-        (f"{sweep.name}: " * (len(sweeps) > 1) + arm.variant.title, arm.runs)
+        ((f"{sweep.name}: " if len(sweeps) > 1 else "") + arm.variant.title, arm.runs)
         for sweep in sweeps
         for arms in outcomes.groups(sweep, workdir).values()
         for arm in arms

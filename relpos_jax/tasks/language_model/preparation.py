@@ -100,10 +100,12 @@ def prepare_scoring(
     lines = {split: text.read_lines(name, data.encoding) for split, name in names.items()}
     if len(names) < len(wanted):
         train = data.train if data.corpus == "files" else ""
-        own_names, own = _read(ConfigDict({**data, "train": train, "valid": "", "test": ""}))
+        run_names, run_lines = _read(ConfigDict({**data, "train": train, "valid": "", "test": ""}))
         if train:
-            record.Record(folder, own["train"], train)  # Or the end may be what was trained on.
-        names, lines = own_names | names, own | lines
+            record.Record(
+                folder, run_lines["train"], train
+            )  # Or the end may be what was trained on.
+        names, lines = run_names | names, run_lines | lines
     streams = {split: stream(tokenizer, lines[split]) for split in wanted}
     scored = _scored(streams, names, lines, tokenizer)
     return dataclasses.replace(scored, counts=record.counts(folder) | scored.counts)
@@ -117,7 +119,7 @@ def _scored(
 ) -> Prepared:
     counts = {}
     for split, ids in streams.items():
-        prefix = "valid_" * (split == "valid")
+        prefix = "valid_" if split == "valid" else ""
         counts[f"{prefix}tokens"] = len(ids)
         counts[f"{prefix}unknown_tokens"] = int(np.sum(ids == tokenizer.unknown))
         counts[f"{prefix}words"] = sum(len(line.split()) + 1 for line in lines[split])

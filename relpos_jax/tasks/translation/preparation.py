@@ -133,8 +133,8 @@ def prepare_scoring(
     """Reads the pairs of `splits` for a finished run. A file takes the place of the corpus's."""
     scored = {split: corpora.read_file(data, split) for split in splits if data[split]}
     if len(scored) < len(splits):
-        own = dict(zip(corpora.SPLITS, CORPORA[data.corpus].read(data), strict=True))
-        scored = {split: scored.get(split, own[split]) for split in splits}
+        of_corpus = dict(zip(corpora.SPLITS, CORPORA[data.corpus].read(data), strict=True))
+        scored = {split: scored.get(split, of_corpus[split]) for split in splits}
     for split in set(splits).intersection(corpora.held_out(data)):
         if sorted(scored[split].sources) != sorted(outputs.read(folder, split, "sources")):
             raise InputError(

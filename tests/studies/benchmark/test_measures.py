@@ -65,6 +65,13 @@ def test_a_published_model_and_its_peer_do_the_same_work(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_given_positions_are_the_default_ones(monkeypatch):
+    monkeypatch.setattr(structure, "race", lambda contenders, _: list(contenders.values()))
+    default, given = structure.given_positions((2, 8, 1, 4), "float32", None)
+    assert_close(given.run(), default.run())
+
+
+@pytest.mark.slow
 def test_a_grid_is_timed_beside_a_graph():
     rows = structure.grid((1, 9, 1, 4), "float32", race.Rules(1, 0, 2**30))
     assert [row["name"] for row in rows if "not_run" not in row][1::2] == ["grid", "graph"]

@@ -151,7 +151,7 @@ def test_clipping_extends_pythia_as_an_independent_implementation_found(data_dir
         (model, [3.5106, 5.3523, 8.3606, 8.1468]),
         (pretrained.extend(model, clip=1024), [3.5145, 3.7755, 4.0724, 4.0255]),
     ]:
-        scores = reader.Reader(model, tmp_path, "").score(reader.Pass(variant, ids, 8192))
+        scores = reader.Reader(model, tmp_path, "").score(reader.Job(variant, ids, 8192))
         np.testing.assert_allclose(scores.losses.reshape(4, -1).mean(1), expected, atol=0.005)
 
 

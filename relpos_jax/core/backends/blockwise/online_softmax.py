@@ -28,7 +28,7 @@ class Queries(NamedTuple):
     plain_q: jax.Array | None
 
     @property
-    def for_tables(self) -> jax.Array:
+    def table_q(self) -> jax.Array:
         return self.q if self.plain_q is None else self.plain_q
 
 
@@ -170,10 +170,10 @@ class OnlineSoftmax:
         for labels, tables in zip(tile.labels, terms.tables, strict=True):
             if tables.queries is not None:
                 logits += meeting_keys(self._einsum, logits, labels, extras, tables)
-        return tile.pairs.add_scores(logits, terms, queries.for_tables, extras)
+        return tile.pairs.add_scores(logits, terms, queries.table_q, extras)
 
     def _label_logits(self, queries: Queries, terms: Terms) -> ByLabel:
-        return tuple(label_logits(self._einsum, queries.for_tables, t) for t in terms.tables)
+        return tuple(label_logits(self._einsum, queries.table_q, t) for t in terms.tables)
 
     def _add_label_values(self, out: jax.Array, masses: ByLabel, terms: Terms) -> jax.Array:
         for tables, mass in zip(terms.tables, masses, strict=True):
