@@ -92,9 +92,9 @@ def _means(values: Float[np.ndarray, "contest variant"], contests: Sequence[Cont
     by_seed = collections.defaultdict(list)
     for index, contest in enumerate(contests):
         by_seed[contest.seed].append(index)
-    groups = {frozenset(contests[i].group for i in own) for own in by_seed.values()}
+    groups = {frozenset(contests[i].group for i in indices) for indices in by_seed.values()}
     if len(by_seed) == 1 or len(groups) > 1:
         return [f"{mean:.2f}" for mean in values.mean(0)]
     # A seed is the unit: its runs of different problems may start from the same weights.
-    of_seeds = np.array([values[own].mean(0) for own in by_seed.values()])
+    of_seeds = np.array([values[indices].mean(0) for indices in by_seed.values()])
     return [f"{x.mean:.2f} ± {x.margin:.2f}" for x in map(intervals.mean, of_seeds.T.tolist())]

@@ -27,7 +27,9 @@ class Greedy:
     ) -> None:
         self._model, self._words = model, words
         fields = [self._fields(split) for split in splits]
-        self._widths = {x: max(int(own[x].lengths.max()) for own in fields) for x in fields[0]}
+        self._widths = {
+            x: max(int(of_split[x].lengths.max()) for of_split in fields) for x in fields[0]
+        }
         longest = max(int(_after_prompts(split, split.ids).lengths.max()) for split in splits)
         # An answer that runs on is wrong, but a scratchpad that does may still end rightly.
         self._limit = longest + longest // 4 * scratchpad

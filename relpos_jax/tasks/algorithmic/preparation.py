@@ -55,7 +55,7 @@ class Split:
 
     def at(self, length: int) -> "Split":
         """The examples of one length."""
-        chosen = [index for index, own in enumerate(self.lengths) if own == length]
+        chosen = [index for index, size in enumerate(self.lengths) if size == length]
         fields = {name: Ragged.of(x[i] for i in chosen) for name, x in self.fields.items()}
         return Split([self.lines[i] for i in chosen], lengths=[length] * len(chosen), **fields)
 

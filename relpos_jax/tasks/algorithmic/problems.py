@@ -62,9 +62,9 @@ def _names(text: str) -> list[str]:
 
 def draw(data: Any, split: str) -> Drawn:
     """Returns a split's examples, given the config's `data`. The scratchpad has no say in them."""
-    own = splits(data)[split]
+    of_split = splits(data)[split]
 
-    def at(lengths: range, stream: str, count: int, problem: str = own) -> Drawn:
+    def at(lengths: range, stream: str, count: int, problem: str = of_split) -> Drawn:
         if problem == "scan":
             return _scan(data.seed, split, lengths, count)
         return _generate(problem, Random(f"{data.seed} {stream}"), lengths, count)

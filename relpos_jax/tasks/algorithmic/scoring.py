@@ -44,13 +44,13 @@ class Scoring:
             rows = min(self._config.evaluation.rows, max(len(x.lines) for x in splits.values()))
             for name, split in splits.items():
                 written[name] += self._decoders[key](params, parallel, split, rows)
-        for name, own in written.items():
-            outputs.write(folder, name, own)
+        for name, group in written.items():
+            outputs.write(folder, name, group)
         tested = written["seen"] + written["unseen"]
         scores = {
             **{f"{x}_accuracy": _accuracy(written[x]) for x in ("valid", "seen", "unseen")},
             "accuracy_by_length": _accuracy_by_length(tested),
-            "examples_by_length": {x: len(own) for x, own in _by_length(tested).items()},
+            "examples_by_length": {x: len(group) for x, group in _by_length(tested).items()},
         }
         if extras := problems.extra_tests(self._config.data):
             scores["extra_tests"] = {
@@ -67,7 +67,7 @@ def _by_length(written: Sequence[Output]) -> dict[str, list[Output]]:
 
 
 def _accuracy_by_length(written: Sequence[Output]) -> dict[str, float]:
-    return {length: _accuracy(own) for length, own in _by_length(written).items()}
+    return {length: _accuracy(group) for length, group in _by_length(written).items()}
 
 
 def _accuracy(written: Sequence[Output]) -> float:

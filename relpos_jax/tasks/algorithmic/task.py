@@ -108,7 +108,10 @@ class Algorithmic(Task):
         rows = [
             {"length": length, "examples": str(results["examples_by_length"][length])}
             | {"exact match": f"{accuracy:.1%}"}
-            | {name: f"{own[length]:.1%}" if length in own else "" for name, own in extras.items()}
+            | {
+                name: f"{scores[length]:.1%}" if length in scores else ""
+                for name, scores in extras.items()
+            }
             | {"": "seen" * (int(length) <= data.train_length)}
             for length, accuracy in results["accuracy_by_length"].items()
         ]
