@@ -28,7 +28,8 @@ def product(spec: str, a: jax.Array, b: jax.Array, dtype: Any, precision: Any) -
     sizes = dict(zip(of_a, a.shape, strict=True))
     unit = [i for i, axis in enumerate(of_b) if b.shape[i] == 1 < sizes.get(axis, 1)]
     of_b = "".join(axis for i, axis in enumerate(of_b) if i not in unit)
-    order = sorted(result, key=lambda axis: (axis not in of_a, axis not in of_b))
+    order = [axis for axis in result if axis in of_a and axis in of_b]
+    order += [axis for axis in of_a + of_b if axis in result and axis not in order]
     einsum = functools.partial(
         jnp.einsum,
         f"{of_a},{of_b}->{''.join(order)}",

@@ -1,6 +1,7 @@
 """What every row of the table of back ends keeps to."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.special import logsumexp
 import relpos_jax as rp
 from relpos_jax.core import backends
 from relpos_jax.core.inputs import Attended
+from relpos_jax.core.products import product
 from relpos_jax.core.visibility import FLOOR
 from tests.conformance import assert_close, assert_gradients, operands
 
@@ -146,3 +148,14 @@ def test_a_refusal_names_the_scheme_or_argument(scheme, options, message):
         jax.eval_shape(
             lambda x: rp.attention(scheme=scheme, implementation="pallas", **x, **options), arrays
         )
+
+
+@pytest.mark.parametrize("spec", ["bqhgd,bkhd->bhgqk", "bhgqk,bkhd->bqhgd", "bqhd,bkhd->bhqk"])
+def test_the_rows_of_a_product_come_from_its_first_operand(spec):
+    sizes, rng = dict(b=2, h=3, g=4, q=5, k=6, d=7), np.random.default_rng(0)
+    a, b = (rng.normal(size=[sizes[x] for x in axes]) for axes in spec.partition("-")[0].split(","))
+    multiply = functools.partial(product, spec, dtype="float32", precision=None)
+    a, b = a.astype("float32"), b.astype("float32")
+    np.testing.assert_allclose(multiply(a, b), np.einsum(spec, a, b), atol=1e-5)
+    (dot,) = (x for x in jax.make_jaxpr(multiply)(a, b).eqns if x.primitive.name == "dot_general")
+    assert [x.aval.shape for x in dot.invars] == [a.shape, b.shape]
