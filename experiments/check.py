@@ -29,7 +29,7 @@ def main() -> None:
     from relpos_jax import checks
     from relpos_jax.core import backends
     from relpos_jax.errors import RunError
-    from relpos_jax.studies.check import agreement, machine, outcome, resuming, timing
+    from relpos_jax.studies.check import agreement, findings, machine, resuming, timing
 
     for part in args.parts:
         checks.choice("--parts", part, PARTS)
@@ -39,13 +39,13 @@ def main() -> None:
     cli.make_output(args.output)
     logging.getLogger("relpos_jax.training").setLevel(logging.WARNING)
 
-    functions: dict[str, Callable[[], outcome.Outcome]] = {
+    functions: dict[str, Callable[[], findings.Findings]] = {
         "machine": machine.check,
         "backends": lambda: agreement.check(implementations),
         "training": resuming.check,
         "benchmark": timing.check,
     }
-    report = outcome.Report(args.output, ["machine", *args.parts])
+    report = findings.Report(args.output, ["machine", *args.parts])
     for name in report.waiting:
         print(report.run(name, functions[name]).text, end="\n\n", flush=True)
     if report.failures:

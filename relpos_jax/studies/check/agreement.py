@@ -18,7 +18,7 @@ from relpos_jax.errors import InputError, first_line
 from relpos_jax.metrics import tables
 from relpos_jax.studies.check import calls
 from relpos_jax.studies.check.calls import Call
-from relpos_jax.studies.check.outcome import Outcome
+from relpos_jax.studies.check.findings import Findings
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ Each cell is the largest relative error among the output and the gradients. A da
 back end refuses the call, or does not run on this device."""
 
 
-def check(implementations: Sequence[str]) -> Outcome:
+def check(implementations: Sequence[str]) -> Findings:
     logger.info("Comparing %s with the formula.", ", ".join(implementations))
     # Compiling takes most of the time, so it goes on in other threads.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
@@ -58,7 +58,7 @@ def check(implementations: Sequence[str]) -> Outcome:
             notes.append(f"{name} took none of the calls: {min(filter(None, refusals), key=len)}")
     if len(notes) == len(implementations):
         failures.append(f"Nothing was compared with the formula. {notes[0]}")
-    return Outcome("\n\n".join([_EXPLANATION, _table(rows), *notes]), rows, failures)
+    return Findings("\n\n".join([_EXPLANATION, _table(rows), *notes]), rows, failures)
 
 
 def _judge(call: Call, dtype: str, implementation: str, run: Callable[[], Any]) -> dict[str, Any]:

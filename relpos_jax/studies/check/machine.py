@@ -5,14 +5,14 @@ import subprocess
 
 import jax
 
-from relpos_jax.studies.check.outcome import Outcome
+from relpos_jax.studies.check.findings import Findings
 from relpos_jax.training import software
 
 # What JAX's wheels for CUDA 13 need.
 _LEAST_CAPABILITY, _LEAST_DRIVER = 7.5, 580
 
 
-def check() -> Outcome:
+def check() -> Findings:
     described, devices, cards = software.describe(), jax.devices(), _nvidia_cards()
     lines = [f"{software.label(described)}, with {len(devices)} x {devices[0].device_kind}."]
     lines += ["{}: compute capability {}, driver {}.".format(*x) for x in dict.fromkeys(cards)]
@@ -25,7 +25,7 @@ def check() -> Outcome:
             f"extra [{'cuda12' if is_old else 'cuda'}], or set JAX_PLATFORMS=cpu to check the CPU."
         )
     figures = {**described, "devices": [x.device_kind for x in devices], "nvidia_cards": cards}
-    return Outcome("\n\n".join(["## Machine", *lines]), figures, failures)
+    return Findings("\n\n".join(["## Machine", *lines]), figures, failures)
 
 
 def _nvidia_cards() -> list[tuple[str, ...]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from relpos_jax import bundled, config, training
-from relpos_jax.studies.check.outcome import Outcome
+from relpos_jax.studies.check.findings import Findings
 
 _STEPS = 60
 # Not zero, since a GPU adds up some gradients in no fixed order.
@@ -28,7 +28,7 @@ _SETTINGS = {
 }
 
 
-def check() -> Outcome:
+def check() -> Findings:
     unbroken, resumed = _losses(_STEPS), _losses(_STEPS // 2, _STEPS)
     difference = float(np.abs(np.divide(resumed, unbroken) - 1).max())
     failures = []
@@ -41,7 +41,7 @@ def check() -> Outcome:
         f"{unbroken[0]:.3f} to {unbroken[-1]:.3f}. A run that was stopped halfway and resumed had "
         f"the same losses to within {difference:.1e} of their size ({_TOLERANCE:.0e} is allowed)."
     )
-    return Outcome(text, {"unbroken": unbroken, "resumed": resumed}, failures)
+    return Findings(text, {"unbroken": unbroken, "resumed": resumed}, failures)
 
 
 def _losses(*stops: int) -> list[float]:

@@ -4,12 +4,12 @@ import jax
 
 from relpos_jax.studies.benchmark import attention, report
 from relpos_jax.studies.benchmark.race import Rules
-from relpos_jax.studies.check.outcome import Outcome
+from relpos_jax.studies.check.findings import Findings
 
 _RULES = Rules(rounds=5, seconds=3, memory_limit=4 * 2**30)
 
 
-def check() -> Outcome:
+def check() -> Findings:
     shape, dtype, implementations = (2, 4096, 8, 64), "bfloat16", ["auto", "pallas"]
     if jax.default_backend() == "cpu":  # It would only interpret the kernels.
         shape, dtype, implementations = (2, 256, 8, 64), "float32", ["auto"]
@@ -17,4 +17,4 @@ def check() -> Outcome:
         "title": f"Attention, forward and backward: {attention.describe(shape)}, {dtype}",
         "rows": attention.compare(shape, ["shaw", "rope"], implementations, dtype, _RULES),
     }
-    return Outcome(report.table(case), case)
+    return Findings(report.table(case), case)

@@ -15,7 +15,7 @@ import relpos_jax as rp
 from relpos_jax import bundled, cli
 from relpos_jax.core import backends
 from relpos_jax.errors import InputError
-from relpos_jax.studies.check import calls, machine, outcome, resuming
+from relpos_jax.studies.check import calls, findings, machine, resuming
 from relpos_jax.training import loop
 
 
@@ -152,8 +152,8 @@ def test_a_run_that_does_not_learn_fails(monkeypatch):
 
 
 def test_a_report_never_passes_before_its_end_or_after_a_crash(tmp_path):
-    report = outcome.Report(tmp_path, ["one", "two"])
-    report.run("one", lambda: outcome.Outcome("Fine.", None))
+    report = findings.Report(tmp_path, ["one", "two"])
+    report.run("one", lambda: findings.Findings("Fine.", None))
     assert report.file.read_text().startswith("# Check: unfinished")
     report.run("two", lambda: 1 / 0)
     assert report.file.read_text().startswith("# Check: failed\n\n- The part two crashed. Zero")

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class Findings:
     text: str
     """A section of the report, in Markdown."""
     figures: Any
@@ -28,33 +28,33 @@ class Report:
 
     def __init__(self, folder: Path, parts: Sequence[str]) -> None:
         self.file = epath.Path(folder) / "report.md"
-        self._parts: dict[str, Outcome | None] = dict.fromkeys(parts)
+        self._parts: dict[str, Findings | None] = dict.fromkeys(parts)
         self.failures: list[str] = []
         self._write()
 
     @property
     def waiting(self) -> list[str]:
-        return [name for name, outcome in self._parts.items() if outcome is None]
+        return [name for name, findings in self._parts.items() if findings is None]
 
-    def run(self, name: str, check: Callable[[], Outcome]) -> Outcome:
+    def run(self, name: str, check: Callable[[], Findings]) -> Findings:
         try:
-            outcome = check()
+            findings = check()
         except Exception as error:  # The other parts may tell why.
             logger.exception("The part %s crashed.", name)
             failure = f"The part {name} crashed. {first_line(error)}"
-            outcome = Outcome(f"## {name.capitalize()}\n\n{failure}", None, [failure])
-        self._parts[name] = outcome
-        self.failures += outcome.failures
+            findings = Findings(f"## {name.capitalize()}\n\n{failure}", None, [failure])
+        self._parts[name] = findings
+        self.failures += findings.failures
         self._write()
-        return outcome
+        return findings
 
     def _write(self) -> None:
         verdict = "failed" if self.failures else "unfinished" if self.waiting else "passed"
-        done = {name: outcome for name, outcome in self._parts.items() if outcome}
+        done = {name: findings for name, findings in self._parts.items() if findings}
         summary = {"verdict": verdict, "failures": self.failures, "unfinished": self.waiting}
-        figures = {name: outcome.figures for name, outcome in done.items()}
+        figures = {name: findings.figures for name, findings in done.items()}
         versioned.write(self.file.with_name("results.json"), summary | figures)
         notes = [*self.failures, *(f"The part {name} has not finished." for name in self.waiting)]
         sections = [f"# Check: {verdict}", "\n".join(f"- {note}" for note in notes)]
-        sections += [outcome.text for outcome in done.values()]
+        sections += [findings.text for findings in done.values()]
         atomic.write(self.file, ("\n\n".join(filter(None, sections)) + "\n").encode())
