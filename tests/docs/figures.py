@@ -215,6 +215,15 @@ def retrofit_blimp():
 
 
 @on("phase_shift")
+def retrofit_on_more_pairs():
+    before, after = (
+        percent(read(f"phase_shift/retrofit/{name}_4020_pairs")["rows"][0], "accuracy")
+        for name in ("original", "retrofitted")
+    )
+    yield f"the original has {before} and the retrofitted model {after}"
+
+
+@on("phase_shift")
 def retrofit_perplexity():
     run = read("phase_shift/retrofit/training")
     for kind, label in (("no_memory", "In one segment"), ("memory", "In a memory")):
