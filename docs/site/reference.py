@@ -56,7 +56,7 @@ def _identity(name: str, found: Any) -> str:
 def _short(name: str) -> str:
     """Other modules must be imported by their full names."""
     first = re.split(r"[.(]", f"{name}.")[1]
-    return name.replace("relpos_jax", "rp", 1) if first in relpos_jax.__all__ else name
+    return name.replace("relpos_jax", "rp", 1) if first in dir(relpos_jax) else name
 
 
 def _entry(name: str, found: Any, lines: dict[str, str]) -> Iterator[str]:

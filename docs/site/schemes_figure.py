@@ -3,21 +3,22 @@
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 
 import relpos_jax as rp
 
 LENGTH, HEADS, WIDTH = 32, 4, 32
-POSITIONS = np.arange(LENGTH)[None]
+POSITIONS = jnp.arange(LENGTH)[None]
 KEY = jax.random.key(0)
 
 
-def logits(scheme: rp.Scheme, causal: bool = False, edges: np.ndarray | None = None) -> np.ndarray:
+def logits(scheme: rp.Scheme, causal: bool = False, edges: jax.Array | None = None) -> np.ndarray:
     """One head's logits among identical tokens, less each query's own, scaled to at most 1."""
 
     def attend(key: jax.Array) -> jax.Array:
-        x = np.ones((1, LENGTH, HEADS, WIDTH), np.float32)
+        x = jnp.ones((1, LENGTH, HEADS, WIDTH))
         params = scheme.init(key, HEADS, WIDTH)
         _, weights = rp.attention(
             x, x, x, scheme, params, causal=causal, edges=edges, return_weights=True
@@ -38,7 +39,7 @@ def positions(scheme: rp.Scheme, draws: int = 5) -> np.ndarray:
 
 
 def main() -> None:
-    parent = (np.arange(LENGTH) - 1) // 2
+    parent = (jnp.arange(LENGTH) - 1) // 2
     tree = (parent[:, None] == POSITIONS) + 2 * (parent == POSITIONS.T)
     attention = {
         "Shaw, clip 4": logits(rp.Shaw(4)),

@@ -56,7 +56,7 @@ def can_split(implementation: str, inputs: AttentionInputs) -> bool:
     return (
         (implementation == "blockwise" or (implementation == "auto" and is_long))
         and queries <= keys
-        and jax.tree.structure(others) == jax.tree.structure(Terms())
+        and jax.tree.structure(others) == jax.tree.structure(Terms())  # type: ignore[operator]
         and pairs.visibility.mask is None
         and pairs.dropout_seeds is None
     )
