@@ -15,7 +15,7 @@ __all__ = ["attention", "float64", "rotate", "sinusoid", "t5_bucket"]
 
 
 def _kerple(pairs, scheme, params):
-    """The logarithmic form, which docs/schemes.md adds from outside the package."""
+    """The logarithmic form, which the tutorial adds from outside the package."""
     a, p = (np.log1p(np.exp(params[name])) for name in "ap")
     pairs.bias -= p * np.log(1 + a * np.abs(pairs.offset)[..., None])
 

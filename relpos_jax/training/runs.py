@@ -19,7 +19,7 @@ from relpos_jax.errors import InputError, RunError
 from relpos_jax.schemes import modules
 from relpos_jax.storage import finished, remote, trees, versioned
 from relpos_jax.tasks.base import Parallel, Params, Task
-from relpos_jax.training import hosts, provenance, software, warm_start, workspace
+from relpos_jax.training import former_retrofit, hosts, provenance, software, warm_start, workspace
 from relpos_jax.training.config_checks import check_config
 from relpos_jax.training.devices import RowParallel
 from relpos_jax.training.folder import Folder, config_of
@@ -82,6 +82,7 @@ def train(
     check_config(config)
     config = _completed(config)
     folder, parallel = Folder(workdir), parallel_over(devices)
+    config = former_retrofit.as_begun(config, folder)
     task = workspace.create_task(config, folder)
     with contextlib.ExitStack() as stack:
         try:

@@ -14,7 +14,10 @@ import numpy as np
 import pytest
 
 from relpos_jax import bundled, config, pretrained, training
+from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from relpos_jax.sweeps.plan import identity
+from relpos_jax.training import former_retrofit
 from tests.releases import store
 
 RUNS = ["translation", "language_model", "dependency", "algorithmic", "classification", "retrofit"]
@@ -119,7 +122,27 @@ def test_the_sweep_is_finished_and_reports_the_same(expected, capsys):
 def test_the_bundled_configs_keep_their_hashes(expected):
     """So a stored sweep finds its runs. A sweep may gain variants."""
     for name, hashes in expected["hashes"].items():
-        assert set(hashes) <= set(store.hashes(name)), name
+        if name != "retrofit":
+            assert set(hashes) <= set(store.hashes(name)), name
+
+
+def test_the_retrofit_config_has_changed_only_in_what_its_former_runs_keep(expected):
+    former = {name: values[0] for name, values in former_retrofit._CHANGES.items()}
+    assert [identity(config.load("retrofit", former))] == expected["hashes"]["retrofit"]
+
+
+def test_a_former_retrofit_continues_as_it_began_and_says_so(expected, caplog):
+    today = settings(expected, "retrofit")
+    assert today.position.scheme == "shaw+t5+window"
+    today.train.steps += 1
+    for _ in range(2):
+        caplog.clear()
+        run = training.train(today, "runs/retrofit", devices=jax.devices()[:1])
+        assert (run.config.position.scheme, run.results["steps"]) == ("shaw+t5", today.train.steps)
+        assert "keeps position.scheme=shaw+t5" in caplog.text
+    today.position.window.size = 64
+    with pytest.raises(InputError, match="different config"):
+        training.train(today, "runs/retrofit", devices=jax.devices()[:1])
 
 
 @pytest.mark.parametrize("name", ["translation", "classification"])

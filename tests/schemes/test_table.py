@@ -15,7 +15,7 @@ from relpos_jax.core.backends import blockwise
 from relpos_jax.schemes import SCHEMES, default_options, from_config, modules, register
 from tests.conformance import assert_close, check, operands, override
 
-PAGE = (Path(__file__).parents[2] / "docs" / "schemes.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.parametrize("name", list(SCHEMES))
@@ -28,8 +28,10 @@ def test_a_scheme_is_a_value_that_survives_a_config_file(name):
 
 @pytest.mark.parametrize("name", list(SCHEMES))
 def test_the_docs_name_each_scheme_and_option(name):
-    for word in (name, *default_options().get(name, {})):
-        assert re.search(f"`{word}[`=]", PAGE), word
+    assert f"`{name}` |" in (DOCS / "choosing.md").read_text()
+    reference = (DOCS / "reference/configs.md").read_text()
+    (row,) = re.findall(rf"(?m)^\| `{name}` \| \[.*", reference)
+    assert re.findall(r"`(\w+)=", row) == list(default_options().get(name, {}))
 
 
 def test_options_come_from_under_each_name():
@@ -135,8 +137,9 @@ def test_a_name_that_release_1_left_free_may_still_be_taken(caplog):
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 def test_the_scheme_that_the_docs_add_is_the_literal_formula(implementation, monkeypatch):
     override(monkeypatch, blockwise, "TILE", 8)
-    (example,) = (x for x in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "class KERPLE" in x)
-    exec(example, {"__name__": __name__})
+    cells = json.loads((DOCS / "tutorial.ipynb").read_text())["cells"]
+    (example,) = (x["source"] for x in cells if x["source"][0] == "%%writefile kerple.py\n")
+    exec("".join(example[1:]), {"__name__": __name__})
     scheme = from_config({"scheme": "kerple+shaw", "shaw": {"clip": 2}})
     arrays = operands(scheme, 2, 13, 21, 3, 4)
     arrays["params"]["kerple"] = {"a": np.float32([0.3, 0.9, -1]), "p": np.float32([1.5, -1, 0.4])}
