@@ -154,6 +154,49 @@ def scratchpads():
     yield f"at least {min(seen):.1%} up to 3 digits, and at most {max(longer):.1%}"
 
 
+def median_and_seeds(scores):
+    return [f"{100 * x:.0f}" for x in (np.median(scores), *scores)]
+
+
+@on("addition")
+def sums():
+    metrics = {
+        "1 to 10, as in training": "seen_accuracy",
+        **{f"{n:,}": f"accuracy_by_length.{n}" for n in (20, 100, 300, 1000)},
+        "1,000, with a shorter operand": "extra_tests.coupled_unequal.1000",
+        "1,000, with one carry through all": "extra_tests.coupled_carries.1000",
+        "1,000 nines, plus one digit": "extra_tests.coupled_nines.1000",
+    }
+    for label, metric in metrics.items():
+        yield label, *median_and_seeds(seeds("addition", "coupled, shaw, scaled", metric))
+
+
+@on("addition")
+def sums_on_another_processor():
+    with open(ROOT / "results/addition/on_a_xeon.csv", newline="") as file:
+        runs = list(csv.DictReader(file))
+    for digits in (100, 1000):
+        scores = [float(run[f"accuracy_by_length.{digits}"]) for run in runs]
+        yield f"{digits:,}, trained on the Xeon", *median_and_seeds(scores)
+
+
+@on("addition")
+def longer_sums():
+    found = collections.defaultdict(list)
+    for path in sorted(ROOT.glob("results/addition/longer/*.json")):
+        found[int(path.name.partition("_")[0])].append(json.loads(path.read_text()))
+    for digits, runs in sorted(found.items()):
+        yield f"{digits:,}", *median_and_seeds([run["unseen_accuracy"] for run in runs])
+
+
+@on("addition")
+def ablation():
+    metrics = ["seen_accuracy", *(f"accuracy_by_length.{n}" for n in (20, 100, 300))]
+    for name in ("coupled, shaw, scaled", "no scaling", "learned table", "no coupling"):
+        scores = (seeds("addition/ablation", name, metric) for metric in metrics)
+        yield name, *(", ".join(median_and_seeds(x)[1:]) for x in scores)
+
+
 def percent(row, name):
     style = "+.1f" if name == "change" else ".1f"
     low, high = (f"{100 * x:{style}}" for x in row[f"{name}_interval"])
