@@ -15,7 +15,7 @@ NOT_MEASURED_HERE = {
     "length": "0.69 0.55 0.50 0.22 0.33 0.1 6% 80% 77%",
     "addition": "0.1",
     "phase_shift": "0.8",
-    "pretrained": "0.1 0.5 0.9 11.41",
+    "pretrained": "0.1 0.9 11.41",
 }
 """Published scores, and settings."""
 
