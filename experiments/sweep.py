@@ -29,7 +29,7 @@ def main() -> None:
     checks.integer("--jobs", args.jobs, 1)
     workdir = paths.locate(args.workdir)
     remote.connect(workdir)
-    sweep = plan.expand(args.config, overrides, args.seeds)
+    sweep = plan.expand(args.config, overrides, args.seeds, workdir=workdir)
     jobs = launch.jobs(sweep, args.config, workdir)[args.shard]
     for job in jobs:
         print(f"{job.state:9}{job.folder.name}  {job.title}", flush=True)

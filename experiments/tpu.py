@@ -39,8 +39,9 @@ def main() -> None:
     tpu = cloud.Launch(
         args.name, args.zone, args.accelerator, args.runtime, args.spot, args.data_dir, checkout
     )
-    sweep = plan.expand(args.config, overrides, args.seeds, sketch=True)
     workdir = epath.Path(args.workdir)
+    stored = None if args.dry_run else workdir  # A dry run needs no access to the bucket.
+    sweep = plan.expand(args.config, overrides, args.seeds, sketch=True, workdir=stored)
     jobs = launch.jobs(sweep, args.config, workdir)[args.shard]
     if args.dry_run:
         print(tpu.script(jobs))

@@ -18,10 +18,10 @@ from ml_collections import ConfigDict
 from relpos_jax import config as configs
 from relpos_jax import tasks, training
 from relpos_jax.errors import InputError
-from relpos_jax.storage import paths, versioned
+from relpos_jax.storage import paths, remote, versioned
 from relpos_jax.tasks.base import Task
-from relpos_jax.training import provenance, warm_start
-from relpos_jax.training.folder import INCIDENTAL, departures
+from relpos_jax.training import former_retrofit, provenance, warm_start
+from relpos_jax.training.folder import INCIDENTAL, Folder, departures
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +74,17 @@ def run_folder(workdir: epath.PathLike, run: str) -> epath.Path:
 
 
 def expand(
-    source: str, overrides: Mapping[str, Any], seeds: Sequence[int] | None, *, sketch: bool = False
+    source: str,
+    overrides: Mapping[str, Any],
+    seeds: Sequence[int] | None,
+    *,
+    sketch: bool = False,
+    workdir: epath.Path | None = None,
 ) -> Sweep:
     """Lists and checks the runs of a sweep file. `overrides` apply to all of them.
 
-    With `sketch`, the data is read only for a task that cannot be traced without it.
+    With `sketch`, the data is read only for a task that cannot be traced without it. With
+    `workdir`, a sweep that an earlier release began there keeps that release's settings.
     """
     base = configs.load(source, overrides)
     file = configs.find(source)
@@ -90,6 +96,7 @@ def expand(
         raise InputError(f"The seeds are {seeds}; give at least one, and none twice.")
     if "seed" in overrides:
         raise InputError("A sweep sets each run's seed; use --seeds in place of --config.seed.")
+    former = former_retrofit.kept(base, _begun(file.stem, workdir)) if workdir else {}
     variants: list[Variant] = []
     made_from: dict[str, provenance.MadeFrom] = {}
 
@@ -101,7 +108,7 @@ def expand(
         published: float | None = None,
     ) -> None:
         name = name or ", ".join(f"{field}={value}" for field, value in changes.items()) or "base"
-        variant = Variant(name, group, published, {**overrides, **changes}, {})
+        variant = Variant(name, group, published, {**former, **overrides, **changes}, {})
         try:
             if fixed := sorted(changes.keys() & {"seed", *overrides}):
                 raise InputError(f"It sets {fixed[0]}, which the seeds or a flag also set.")
@@ -133,6 +140,14 @@ def identity(config: ConfigDict) -> str:
         and not (name.startswith("position.") and name.split(".")[1] not in used)
     }
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _begun(name: str, workdir: epath.Path) -> Iterator[Folder]:
+    """Yields the folders of the runs that the sweep of this name last planned in `workdir`."""
+    remote.connect(workdir)
+    for sweep in Sweep.stored(workdir):
+        for variant in sweep.variants if sweep.name == name else ():
+            yield from (Folder(run_folder(workdir, run)) for run in variant.runs.values())
 
 
 def _check_distinct(variant: Variant, others: Sequence[Variant]) -> None:

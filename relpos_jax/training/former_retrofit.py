@@ -1,6 +1,8 @@
-"""Keeps the command that began a run working, although the bundled `retrofit` has changed since."""
+"""Keeps the command that began a run or a sweep working, although `retrofit` has changed since."""
 
 import logging
+from collections.abc import Iterable
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -11,7 +13,7 @@ from relpos_jax.training.folder import Folder, config_of
 
 logger = logging.getLogger(__name__)
 
-# Each field's value before the config had a window, and now.
+# Each field's value before the bundled config had a window, and now.
 _CHANGES = {
     "position.scheme": ("shaw+t5", "shaw+t5+window"),
     "position.window.size": (512, 128),
@@ -19,31 +21,54 @@ _CHANGES = {
     "data.segment_length": (128, 256),
     "evaluation.contexts": ((1, 16), (1, 8, 32)),
 }
+# No other bundled config has these values. One is enough, as a user may have changed the other.
+_MARKS = {"pretrained.fade_power": 3.0, "pretrained.new_rate_factor": 100.0}
 
 
 def as_begun(config: ConfigDict, folder: Folder) -> ConfigDict:
     """Returns `config`, with the former values if `folder` holds a run that has them."""
-    if not flatten(config.to_dict()).get("pretrained.model"):
+    # Hosts cannot exchange the tuples among the values, so they exchange the names.
+    names = _is_retrofit(config) and hosts.on_first(lambda: list(kept(config, [folder])))
+    if not names:
         return config
-    if not (names := hosts.on_first(_former_fields, config, folder)):
-        return config
-    former = {name: _CHANGES[name][0] for name in names}
-    logger.warning(
-        "warning: this run began before the retrofit config had a window, and keeps %s. "
-        "To train with the window, use another --workdir.",
-        ", ".join(f"{name}={value}" for name, value in former.items()),
-    )
     config = config_of(config.to_dict())
-    override(config, former)
+    override(config, {name: _CHANGES[name][0] for name in names})
     return config
 
 
-def _former_fields(config: ConfigDict, folder: Folder) -> list[str]:
-    remote.connect(folder.path)
-    if not folder.record.exists() or not folder.has_weights():
-        return []
-    then, now = (flatten(x.to_dict()) for x in (folder.stored_config(), config))
-    names = [x for x, values in _CHANGES.items() if (then.get(x), now.get(x)) == values]
+def kept(config: ConfigDict, folders: Iterable[Folder]) -> dict[str, Any]:
+    """Returns the former values that runs like those in `folders` keep, and warns of them."""
+    if not _is_retrofit(config):
+        return {}
+    runs = [flatten(x.stored_config().to_dict()) for x in folders if _has_begun(x)]
     # Today's config sets the size whatever the scheme, so no run of it has the default.
-    is_former = "position.window.size" in names and "window" not in then["position.scheme"]
-    return names if is_former else []
+    if not any(
+        run.get("position.window.size") == _CHANGES["position.window.size"][0]
+        and "window" not in run["position.scheme"]
+        for run in runs
+    ):
+        return {}
+    now = flatten(config.to_dict())
+    former = {
+        name: before
+        for name, (before, today) in _CHANGES.items()
+        if now[name] == today and any(run.get(name) != today for run in runs)
+    }
+    logger.warning(
+        "warning: training here began before the retrofit config had a window, and keeps %s. "
+        "To train with the window, use another --workdir.",
+        ", ".join(f"{name}={value}" for name, value in former.items()),
+    )
+    return former
+
+
+def _is_retrofit(config: ConfigDict) -> bool:
+    """Says whether `config` is today's bundled one, perhaps with changes."""
+    fields = flatten(config.to_dict())
+    has_window = fields.get("position.window.size") == _CHANGES["position.window.size"][1]
+    return has_window and any(fields.get(name) == value for name, value in _MARKS.items())
+
+
+def _has_begun(folder: Folder) -> bool:
+    remote.connect(folder.path)
+    return folder.record.exists() and folder.has_weights()

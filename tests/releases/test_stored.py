@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import runpy
+import shutil
 import sys
 import tarfile
 from pathlib import Path
@@ -12,12 +13,15 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 from relpos_jax import bundled, config, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from relpos_jax.sweeps import plan
 from relpos_jax.sweeps.plan import identity
 from relpos_jax.training import former_retrofit
+from relpos_jax.training.folder import Folder
 from tests.releases import store
 
 RUNS = ["translation", "language_model", "dependency", "algorithmic", "classification", "retrofit"]
@@ -143,6 +147,32 @@ def test_a_former_retrofit_continues_as_it_began_and_says_so(expected, caplog):
     today.position.window.size = 64
     with pytest.raises(InputError, match="different config"):
         training.train(today, "runs/retrofit", devices=jax.devices()[:1])
+
+
+@pytest.mark.slow
+def test_a_sweep_over_the_former_retrofit_finds_its_runs_and_plans_the_rest_alike(expected, caplog):
+    Path("mine.py").write_text(
+        "from relpos_jax import config\n"
+        f"def get_config(): return config.load(*{store.RUNS['retrofit']})\n"
+        "def sweep(add): add({}), add({'position.shaw.values': False})\n"
+    )
+    begun = identity(Folder("runs/retrofit").stored_config())
+    workdir = epath.Path("mine")
+    plan.Sweep("mine", "", [plan.Variant("base", "", None, {}, {"0": begun})], {}).save(workdir)
+    assert plan.expand("mine.py", {}, [0], workdir=workdir).variants[0].runs != {"0": begun}
+    shutil.copytree("runs/retrofit", workdir / "runs" / begun)
+    first, second = plan.expand("mine.py", {}, [0], workdir=workdir).variants
+    assert first.runs == {"0": begun}
+    assert second.overrides == first.overrides | {"position.shaw.values": False}
+    assert "keeps position.scheme=shaw+t5" in caplog.text
+    command("sweep", "--config=mine.py", "--workdir=mine")
+    assert Folder(workdir / "runs" / second.runs["0"]).stored_config().position.scheme == "shaw+t5"
+
+
+def test_a_window_that_is_asked_of_another_config_is_not_taken_back(expected):
+    asked = settings(expected, "retrofit")
+    asked.pretrained.update(fade_power=1.0, new_rate_factor=1.0)
+    assert former_retrofit.kept(asked, [Folder("runs/retrofit")]) == {}
 
 
 @pytest.mark.parametrize("name", ["translation", "classification"])
