@@ -259,16 +259,19 @@ def retrofit_blimp():
 
 @on("phase_shift")
 def retrofit_on_more_pairs():
-    before, after = (
-        percent(read(f"phase_shift/retrofit/{name}_4020_pairs")["rows"][0], "accuracy")
+    rows = [
+        read(f"phase_shift/retrofit/{name}_4020_pairs")["rows"][0]
         for name in ("original", "retrofitted")
-    )
+    ]
+    before, after = (percent(row, "accuracy") for row in rows)
     yield f"the original has {before} and the retrofitted model {after}"
+    yield f"rises from {rows[0]['perplexity']:.0f} to {rows[1]['perplexity']:.0f}"
 
 
 @on("phase_shift")
 def retrofit_perplexity():
     run = read("phase_shift/retrofit/training")
+    yield f"took {run['training_seconds'] / 60:.0f} minutes"
     for kind, label in (("no_memory", "In one segment"), ("memory", "In a memory")):
         yield label, *(f"{run[f'perplexity_{kind}_{x}x']:.1f}" for x in (1, 8, 32))
 

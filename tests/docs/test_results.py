@@ -57,3 +57,10 @@ def test_every_picture_is_shown_by_a_page_or_a_report():
     links = ((page, x) for page in pages for x in re.findall(r"\]\((\S+\.png)\)", page.read_text()))
     shown = {(page.parent / link).resolve() for page, link in links}
     assert {x.resolve() for x in ROOT.glob("results/**/*.png")} - shown == set()
+
+
+def test_every_row_of_a_table_has_as_many_cells_as_its_header():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
+        for table in re.findall(r"(?m)(?:^\|.*\n)+", FENCE.sub("", page.read_text())):
+            widths = {len(re.findall(r"(?<!\\)\|", row)) for row in table.splitlines()}
+            assert len(widths) == 1, f"{page.name}: {table}"
