@@ -374,14 +374,10 @@ def clipped():
 
 @on("speed")
 def published_model():
-    wide, narrow = (
-        read(f"benchmark_pretrained/{x}/results")["cases"] for x in ("float32", "bfloat16")
-    )
-    for cases in zip(wide, narrow, strict=True):
-        speeds = (
-            f"{row['tokens_per_second']:,.0f}" for case in cases for row in case["rows"][::-1]
-        )
-        yield cases[0]["title"].partition(":")[0], *speeds
+    for processor, dtype in (("EPYC", "float32"), ("Xeon", "float32"), ("Xeon", "bfloat16")):
+        folder = f"benchmark_pretrained/{processor.lower()}_{dtype}"
+        ratios = (f"{case['rows'][1]['ratio']:.2f}" for case in read(f"{folder}/results")["cases"])
+        yield f"[{processor}, {dtype}](../../results/{folder}/report.md)", *ratios
 
 
 @on("speed")
