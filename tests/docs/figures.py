@@ -126,22 +126,31 @@ def trees():
 
 
 FIVE = ("none", "t5", "alibi", "sinusoidal", "rope")
-PROBLEMS = ("copy", "reverse", "copy_same", "scan", "addition")
+OTHERS = ("shaw, clip 2", "shaw, clip 4", "shaw, clip 16", "fire", "forgetting", "inkling")
+PROBLEMS = ("copy", "reverse", "copy_same", "scan")
+
+
+def unseen(variants):
+    """Returns the accuracy at unseen lengths, by variant, problem and seed."""
+    return np.array(
+        [[seeds("length", x, "unseen_accuracy", y) for y in PROBLEMS] for x in variants]
+    )
 
 
 @on("length")
-def unseen():
-    for problem in PROBLEMS:
-        scores = (seeds("length", name, "unseen_accuracy", problem) for name in (*FIVE, "shaw"))
-        yield f"`{problem}`", *(f"{100 * np.mean(x):.1f}" for x in scores)
+def all_variants():
+    scores = unseen(FIVE + OTHERS)
+    ranks = stats.rankdata(-scores, axis=0).mean(1)
+    for name, row, rank in zip(FIVE + OTHERS, scores.mean(2), ranks, strict=True):
+        yield name, *(f"{100 * x:.1f}" for x in row), show(intervals.mean(list(rank)), ".1f")
+    low, _, high = np.sort(unseen(["inkling"])[0, 0])
+    yield f"from {low:.1%} to {high:.1%}"
 
 
 @on("length")
-def ranking():
-    scores = [
-        np.concatenate([seeds("length", x, "unseen_accuracy", y) for y in PROBLEMS]) for x in FIVE
-    ]
-    yield "Here", *(f"{x:.2f}" for x in (1 / stats.rankdata(-np.array(scores), axis=0)).mean(1))
+def the_papers_five():
+    reciprocal = (1 / stats.rankdata(-unseen(FIVE), axis=0)).mean(1)
+    yield "Here", *(show(intervals.mean(list(x))) for x in reciprocal)
 
 
 @on("length")
