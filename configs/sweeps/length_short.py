@@ -3,9 +3,9 @@
 import functools
 import runpy
 
-from relpos_jax.config import find
+from relpos_jax import bundled
 
-_WHOLE = runpy.run_path(str(find("sweeps/length")))
+_WHOLE = runpy.run_path(str(bundled.files("configs")["sweeps/length"]))
 
 SEEDS = _WHOLE["SEEDS"]
 get_config = _WHOLE["get_config"]

@@ -3,9 +3,9 @@
 import functools
 import runpy
 
-from relpos_jax.config import find
+from relpos_jax import bundled
 
-_WHOLE = runpy.run_path(str(find("sweeps/scratchpad")))
+_WHOLE = runpy.run_path(str(bundled.files("configs")["sweeps/scratchpad"]))
 
 SEEDS = (0,)
 get_config = _WHOLE["get_config"]
