@@ -9,7 +9,7 @@ from tests.docs.pages import FENCE, ROOT
 
 PAGES = sorted(ROOT.glob("docs/results/*.md"))
 # A number with a decimal point or a percent sign, other than a version or a paper's number.
-FIGURE = re.compile(r"(?<![\d.])(?<!arXiv )(?<!abs/)\d+(?:\.\d+(?!\d|\.\d)%?|%)")
+FIGURE = re.compile(r"(?<![\d.])(?<!arXiv )\d+(?:\.\d+(?!\d|\.\d)%?|%)")
 NOT_MEASURED_HERE = {
     "translation": "41.02 2.6 0.1 3.5 4.5 26.5 26.8 38.2 38.7 12.5 25.5 25.8 25.9 25.3",
     "length": "0.69 0.55 0.50 0.22 0.33 0.1 6% 80% 77%",
