@@ -27,8 +27,7 @@ _MARKS = {"pretrained.fade_power": 3.0, "pretrained.new_rate_factor": 100.0}
 
 def as_begun(config: ConfigDict, folder: Folder) -> ConfigDict:
     """Returns `config`, with the former values if `folder` holds a run that has them."""
-    # Hosts cannot exchange the tuples among the values, so they exchange the names.
-    names = _is_retrofit(config) and hosts.on_first(lambda: list(kept(config, [folder])))
+    names = _is_retrofit(config) and hosts.on_first(_kept_names, config, folder)
     if not names:
         return config
     config = config_of(config.to_dict())
@@ -40,7 +39,8 @@ def kept(config: ConfigDict, folders: Iterable[Folder]) -> dict[str, Any]:
     """Returns the former values that runs like those in `folders` keep, and warns of them."""
     if not _is_retrofit(config):
         return {}
-    runs = [flatten(x.stored_config().to_dict()) for x in folders if _has_begun(x)]
+    begun = (x for x in folders if x.record.exists() and x.has_weights())
+    runs = [flatten(x.stored_config().to_dict()) for x in begun]
     # Today's config sets the size whatever the scheme, so no run of it has the default.
     if not any(
         run.get("position.window.size") == _CHANGES["position.window.size"][0]
@@ -69,6 +69,7 @@ def _is_retrofit(config: ConfigDict) -> bool:
     return has_window and any(fields.get(name) == value for name, value in _MARKS.items())
 
 
-def _has_begun(folder: Folder) -> bool:
+def _kept_names(config: ConfigDict, folder: Folder) -> list[str]:
+    """Returns names alone, since hosts cannot exchange the tuples among the values."""
     remote.connect(folder.path)
-    return folder.record.exists() and folder.has_weights()
+    return list(kept(config, [folder]))
