@@ -6,7 +6,11 @@ import platform
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from returning XLA's buffers to the kernel, to fault them in again each step."""
+    """Stops glibc from returning XLA's buffers to the kernel, to fault them in again each step.
+
+    Call it before any thread starts. A thread gets an arena of its own, which later threads share,
+    and which maps large buffers afresh whatever is set here.
+    """
     chosen_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if chosen_by_user or platform.libc_ver()[0] != "glibc":
         return

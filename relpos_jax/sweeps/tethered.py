@@ -9,6 +9,8 @@ import signal
 import sys
 import threading
 
+from relpos_jax import allocator
+
 
 def _await_the_end() -> None:
     while os.read(0, 1):
@@ -17,6 +19,7 @@ def _await_the_end() -> None:
 
 
 if __name__ == "__main__":
+    allocator.keep_freed_memory()  # The script would do so too late: after this thread's start.
     threading.Thread(target=_await_the_end, daemon=True).start()
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

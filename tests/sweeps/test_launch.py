@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import runpy
 import signal
 import subprocess
@@ -39,6 +40,25 @@ while len(list(folder.parent.glob("*/"))) < 2:
     time.sleep(0.01)
 print(json.dumps([os.environ["TPU_VISIBLE_CHIPS"], sorted(os.sched_getaffinity(0))]))
 """
+# XLA asks for its buffers from threads, any of which may be given an arena that existed earlier.
+PAGE_FAULTS = """
+import resource, threading
+from relpos_jax import cli
+
+def count():
+    bytearray(2**27)
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    bytearray(2**27)
+    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+
+def main():
+    for _ in range(4):
+        thread = threading.Thread(target=count)
+        thread.start()
+        thread.join()
+
+cli.run(main)
+"""
 
 
 def jobs_that_run(script, folder, monkeypatch, count):
@@ -59,6 +79,15 @@ def test_jobs_side_by_side_see_only_their_own_chip_and_cores(tmp_path, monkeypat
     assert (first[0], second[0]) == ("2", "3")
     assert first[1] + second[1] == cores or len(cores) == 1
     assert sorted(os.sched_getaffinity(0)) == cores
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_every_thread_of_a_job_reuses_freed_memory(tmp_path, monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    jobs = jobs_that_run(PAGE_FAULTS, tmp_path, monkeypatch, 1)
+    assert launch.run(jobs, [slots.Slot()]) == []
+    assert max(map(int, jobs[0].log.read_text().split())) < 100
 
 
 def test_a_killed_job_is_reported_with_its_signal(tmp_path, monkeypatch):
