@@ -1,0 +1,35 @@
+"""Finds the length at which a run of the config `addition` breaks, in linear time.
+
+    relpos long_sums --workdir runs/addition --digits 1000,10000,100000 --output long.json
+
+It searches each sum for a wrong digit, and stops at the first length where every sum has one. An
+error that it finds is real, but it may miss one. `relpos evaluate` checks every digit.
+"""
+
+from pathlib import Path
+
+from relpos_jax import cli
+
+
+def main() -> None:
+    parser = cli.parser(__doc__)
+    add = parser.add_argument
+    add("--workdir", required=True, metavar="DIR", help="a finished run's folder")
+    add("--digits", required=True, type=cli.integers, metavar="1000,10000", help="of each operand")
+    add("--examples", type=int, default=10, metavar="N", help="sums of each length (default: 10)")
+    add("--output", required=True, type=Path, metavar="FILE.json", help="each sum's worst digit")
+    args = parser.parse_args()
+    cli.check_measurement_output(parser, args.output, None)
+    if Path(args.workdir).expanduser().resolve() in args.output.resolve().parents:
+        parser.error("--output is in the run's folder, which is left as it is; give another place")
+
+    from relpos_jax import training
+    from relpos_jax.studies.long_sums import search
+
+    run = training.open_run(args.workdir)
+    print(search.write(run, args.digits, args.examples, args.output))
+    print(f"\nWrote {args.output}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

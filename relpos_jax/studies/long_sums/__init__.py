@@ -1,0 +1,1 @@
+"""Where a model that adds breaks, on sums too long to score whole. See docs/addition.md."""

@@ -1,0 +1,109 @@
+"""The search for errors in long sums, against the model's own pass over the whole sum."""
+
+import json
+import subprocess
+import sys
+from random import Random
+
+import jax
+import numpy as np
+import pytest
+
+import relpos_jax as rp
+from relpos_jax import config, models, training
+from relpos_jax.data.words import Words
+from relpos_jax.errors import InputError
+from relpos_jax.studies.long_sums import margins, search
+from relpos_jax.tasks.algorithmic import coupled, examples, outputs
+
+WORDS = Words(["<unk>", *examples.MARKS, "add", "+", *"0123456789"])
+TINY = {
+    "model.features": "8",
+    "model.mlp_features": "8",
+    "train.steps": "2",
+    "optimizer.warmup_steps": "1",
+    "data.train_examples": "100",
+    "data.valid_examples": "10",
+    "data.test_examples": "10",
+    "data.test_lengths": "12",
+    "data.extra_tests": "",
+    "data.buckets": "1",
+}
+
+
+def found_and_whole(digits, count):
+    """Returns what `suspects` does, and the margin of every token by its index."""
+    scheme = rp.Shaw(2, per_head=True, initializer="normal") + rp.LogScale(4)
+    sizes = dict(features=16, num_heads=2, num_layers=2, mlp_features=16)
+    model = models.Decoder(models.Architecture(len(WORDS), scheme, norm="pre", **sizes))
+    example = coupled.coupled_addition(Random(0), digits)
+    ids = np.array(WORDS.encode(examples.spell(example, "").split()), np.int32)
+    positions = np.array(example.positions, np.int32)
+    tokens = models.Tokens(ids[None, :-1], positions=positions[None])
+    logits, variables = jax.jit(model.init_with_output)(jax.random.key(0), tokens)
+    logits, right = np.array(logits[0]), (np.arange(len(positions)), ids[1:])
+    whole = logits[right]
+    logits[right] = -np.inf
+    found = margins.suspects(model, variables["params"], ids, positions, count)
+    return *map(np.asarray, found), np.r_[np.nan, whole - logits.max(1)]
+
+
+@pytest.mark.parametrize("digits", [1, 9])
+def test_the_margins_of_a_short_sums_whole_answer_are_the_models_own(digits):
+    indices, found, whole = found_and_whole(digits, 32)
+    assert sorted(indices) == list(range(2 * digits + 3, 3 * digits + 5))
+    np.testing.assert_allclose(found, whole[indices], atol=1e-4)
+
+
+def test_the_estimate_orders_the_digits_rightly_while_its_sample_is_every_key():
+    indices, _, whole = found_and_whole(80, 82)
+    assert (np.diff(whole[indices]) > -1e-4).all()
+
+
+def test_the_worst_digit_of_a_long_sum_is_found_with_its_exact_margin(monkeypatch):
+    monkeypatch.setattr(margins, "_CHUNK", 500)
+    indices, found, whole = found_and_whole(400, 32)
+    np.testing.assert_allclose(found, whole[indices], atol=1e-4)
+    assert indices[found.argmin()] == 803 + whole[803:].argmin()
+
+
+@pytest.fixture(scope="module")
+def workdir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sums")
+    training.train(config.load("addition", TINY), folder)
+    return folder
+
+
+def command(workdir, output):
+    flags = [f"--workdir={workdir}", f"--output={output}", "--digits=50,12"]
+    line = [sys.executable, "-m", "experiments.long_sums", *flags]
+    return subprocess.run(line, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(workdir, tmp_path):
+    assert "0 of 10" in command(workdir, tmp_path / "long.json").stdout
+    found = json.loads((tmp_path / "long.json").read_text())["worst_by_length"]
+    assert list(found) == ["12"]
+    for worst, decoded in zip(found["12"], outputs.read(workdir, "unseen"), strict=True):
+        assert len(decoded.output.split()) <= worst["position"] <= 14
+
+
+@pytest.mark.slow
+def test_the_runs_own_files_are_spared(workdir):
+    assert "--output is in the run's folder" in command(workdir, workdir / "results.json").stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("addition", {"model.num_layers": "3"}),
+        ("addition", {"position.shaw.values": "False"}),
+        ("addition", {"data.problem": "coupled_copy"}),
+        ("multi30k", {}),
+    ],
+)
+def test_other_models_are_refused(name, changes, tmp_path):
+    run = training.Run(config.load(name, changes), None, {}, None, {})
+    with pytest.raises(InputError, match=f"run's {next(iter(changes), 'task')} is .*evaluate"):
+        search.write(run, [20], 10, tmp_path / "long.json")
