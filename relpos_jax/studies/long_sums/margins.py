@@ -38,7 +38,7 @@ def suspects(
     shaw, _ = model.arch.position.parts
     chunks = _key_counts(ids[:-1], positions, shaw.clip, model.arch.vocab_size)
     hidden = jnp.concatenate([_first_layer(model, params, *chunk) for chunk in chunks])
-    return _second_layer(model, params, hidden, ids, positions, np.arange(len(hidden)), count)
+    return _second_layer(model, params, hidden, ids, positions, count)
 
 
 def _key_counts(
@@ -86,14 +86,13 @@ def _after_attention(layer: Any, x: jax.Array, attended: jax.Array) -> jax.Array
     return x + layer._mlp(layer.mlp_norm(x))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 6))
+@functools.partial(jax.jit, static_argnums=(0, 5))
 def _second_layer(
     model: Decoder,
     params: Params,
     hidden: jax.Array,
     ids: jax.Array,
     positions: jax.Array,
-    every: jax.Array,  # An argument, because XLA would spend seconds on folding it as a constant.
     count: int,
 ) -> tuple[jax.Array, jax.Array]:
     (shaw, scaling), n = model.arch.position.parts, len(hidden)
@@ -134,4 +133,4 @@ def _second_layer(
 
     estimates = jax.lax.map(estimate, jnp.arange(0, size + 1, _WINDOW)).ravel()[: size + 1]
     queries = 2 * size + jnp.argsort(estimates)[:count]
-    return queries + 1, margins(queries, every, jnp.ones(n))
+    return queries + 1, margins(queries, jnp.arange(n), jnp.ones(n))
