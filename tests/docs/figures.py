@@ -180,13 +180,32 @@ def sums():
         yield label, *median_and_seeds(seeds("addition", "coupled, shaw, scaled", metric))
 
 
+def on_the_xeon(name, digits):
+    with open(ROOT / f"results/addition/xeon/{name}.csv", newline="") as file:
+        return [float(run[f"accuracy_by_length.{digits}"]) for run in csv.DictReader(file)]
+
+
 @on("addition")
 def sums_on_another_processor():
-    with open(ROOT / "results/addition/on_a_xeon.csv", newline="") as file:
-        runs = list(csv.DictReader(file))
-    for digits in (100, 1000):
-        scores = [float(run[f"accuracy_by_length.{digits}"]) for run in runs]
-        yield f"{digits:,}, trained on the Xeon", *median_and_seeds(scores)
+    for name, label in (("results", "Xeon"), ("older_code", "Xeon, older code")):
+        for digits in (100, 1000):
+            yield label, f"{digits:,}", *median_and_seeds(on_the_xeon(name, digits))
+
+
+def searched(name):
+    """Returns, by length, whether each sum has no error that the search found."""
+    found = read(f"addition/xeon/{name}")["worst_by_length"]
+    return {int(digits): [x["margin"] >= 0 for x in sums] for digits, sums in found.items()}
+
+
+@on("addition")
+def searched_sums():
+    runs = [searched(f"long_sums_seed_{seed}") for seed in range(5)]
+    for digits in runs[1]:
+        yield f"{digits:,}", *(str(sum(run[digits])) if digits in run else "" for run in runs)
+    wrong = sum(round(100 * (1 - x)) for x in on_the_xeon("results", 1000))
+    found = sum(searched(f"searched_1000_seed_{seed}")[1000].count(False) for seed in (0, 3, 4))
+    yield f"it found an error in {found} of the {wrong} sums"
 
 
 @on("addition")

@@ -50,6 +50,7 @@ def definitions(name):
             changes["pretrained.fade_steps"] = 1
         if fields.get("data.test_lengths"):
             changes |= {"data.test_lengths": (12,), "data.test_examples": 10}
+            del changes["model.num_layers"]  # `relpos long_sums` needs both.
         if config.task == "algorithmic" or fields.get("data.corpus") == "scan":
             del changes["data.vocab_size"]
         configs.override(config, {field: changes[field] for field in changes.keys() & fields})
