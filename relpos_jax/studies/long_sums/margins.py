@@ -35,10 +35,15 @@ def suspects(
     A margin is the right token's logit less the best other one's, so a negative one is an error.
     `ids` ends with the end mark, which has no position.
     """
-    shaw, _ = model.arch.position.parts
+    shaw, _ = _schemes(model)
     chunks = _key_counts(ids[:-1], positions, shaw.clip, model.arch.vocab_size)
     hidden = jnp.concatenate([_first_layer(model, params, *chunk) for chunk in chunks])
     return _second_layer(model, params, hidden, ids, positions, count)
+
+
+def _schemes(model: Decoder) -> Any:
+    """Returns the model's `Shaw` and its `LogScale`."""
+    return model.arch.position.parts
 
 
 def _key_counts(
@@ -56,7 +61,7 @@ def _key_counts(
     for first in range(0, len(ids), _CHUNK):
         queries = np.arange(first, min(first + _CHUNK, len(ids)))[:, None]
         limits = positions[queries] + np.arange(-clip, clip, dtype=positions.dtype)
-        up_to = 0
+        up_to = np.zeros((*limits.shape, vocab_size), np.int32)
         for start, stop, rises, ordered in stretches:
             size = np.searchsorted(ordered, limits, side="right")
             ends = (start, start + size) if rises else (stop - size, stop)
@@ -70,7 +75,7 @@ def _first_layer(
     model: Decoder, params: Params, ids: jax.Array, counts: jax.Array
 ) -> Float[Array, "q features"]:
     bound: Any = model.bind({"params": params})
-    layer, (_, scaling) = bound.decoder.layer[0], model.arch.position.parts
+    layer, (_, scaling) = bound.decoder.layer[0], _schemes(model)
     embedded = bound.embedding(Tokens(jnp.arange(model.arch.vocab_size)[None]))[0]
     normed, tables = layer.self_norm(embedded), layer.position["shaw"]
     q, (k, v) = layer.self_attention.query(normed), layer.self_attention.project(normed)
@@ -95,7 +100,7 @@ def _second_layer(
     positions: jax.Array,
     count: int,
 ) -> tuple[jax.Array, jax.Array]:
-    (shaw, scaling), n = model.arch.position.parts, len(hidden)
+    (shaw, scaling), n = _schemes(model), len(hidden)
 
     def margins(queries: jax.Array, keys: jax.Array, weights: jax.Array) -> jax.Array:
         """Counts each key `weights` times."""
