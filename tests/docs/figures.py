@@ -33,7 +33,7 @@ def seeds(sweep, variant, metric, group=""):
     with open(ROOT / f"results/{sweep}/results.csv", newline="") as file:
         rows = [x for x in csv.DictReader(file) if (x["group"], x["variant"]) == (group, variant)]
     assert rows, (sweep, variant, group)
-    return [float(row[metric]) for row in rows]
+    return [float(row[metric]) for row in rows if row["state"] == "finished"]
 
 
 def show(estimate, style=".2f"):
@@ -68,6 +68,13 @@ def bundled():
 @on("translation")
 def quickstart():
     yield f"{read('quickstart/results')['exact_match']:.1%}"
+
+
+@on("translation")
+def converged():
+    for name in ("sinusoidal", "shaw"):
+        each = ", ".join(f"{x:.2f}" for x in seeds("converged", name, "bleu"))
+        yield f"`{name}`", each, *bleu("converged", name, "sinusoidal")
 
 
 @on("translation")
