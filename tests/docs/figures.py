@@ -29,11 +29,12 @@ def recorded(name):
         return list(csv.reader(file))[1:]
 
 
-def seeds(sweep, variant, metric, group=""):
-    with open(ROOT / f"results/{sweep}/results.csv", newline="") as file:
-        rows = [x for x in csv.DictReader(file) if (x["group"], x["variant"]) == (group, variant)]
+def seeds(sweep, variant, metric, group="", name="results"):
+    wanted = (group, variant, "finished")
+    with open(ROOT / f"results/{sweep}/{name}.csv", newline="") as file:
+        rows = [x for x in csv.DictReader(file) if (x["group"], x["variant"], x["state"]) == wanted]
     assert rows, (sweep, variant, group)
-    return [float(row[metric]) for row in rows if row["state"] == "finished"]
+    return [float(row[metric]) for row in rows]
 
 
 def show(estimate, style=".2f"):
@@ -188,8 +189,8 @@ def sums():
 
 
 def on_the_xeon(name, digits):
-    with open(ROOT / f"results/addition/xeon/{name}.csv", newline="") as file:
-        return [float(run[f"accuracy_by_length.{digits}"]) for run in csv.DictReader(file)]
+    metric = f"accuracy_by_length.{digits}"
+    return seeds("addition/xeon", "coupled, shaw, scaled", metric, name=name)
 
 
 @on("addition")
