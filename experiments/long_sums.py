@@ -27,7 +27,7 @@ def main() -> None:
     from relpos_jax.studies.long_sums import search
 
     run = training.open_run(args.workdir)
-    print(search.write(run, args.digits, args.examples, args.output))
+    print(search.write(run, args.digits, args.examples, args.output, args.workdir))
     print(f"\nWrote {args.output}")
 
 

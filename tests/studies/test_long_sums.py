@@ -28,13 +28,19 @@ TINY = {
     "data.test_lengths": "12",
     "data.extra_tests": "",
     "data.buckets": "1",
+    # These differ from the config's, and the search must not mind.
+    "model.dropout": "0.1",
+    "model.attention_dropout": "0.1",
+    "model.remat": "True",
+    "model.implementation": "blockwise",
+    "position.shaw.initializer": "normal",
 }
 
 
-def found_and_whole(digits, count):
+def found_and_whole(digits, count, **options):
     """Returns what `suspects` does, and the margin of every token by its index."""
     scheme = rp.Shaw(2, per_head=True, initializer="normal") + rp.LogScale(4)
-    sizes = dict(features=16, num_heads=2, num_layers=2, mlp_features=16)
+    sizes = dict(features=16, num_heads=2, num_layers=2, mlp_features=16, **options)
     model = models.Decoder(models.Architecture(len(WORDS), scheme, norm="pre", **sizes))
     example = coupled.coupled_addition(Random(0), digits)
     ids = np.array(WORDS.encode(examples.spell(example, "").split()), np.int32)
@@ -52,6 +58,12 @@ def found_and_whole(digits, count):
 def test_the_margins_of_a_short_sums_whole_answer_are_the_models_own(digits):
     indices, found, whole = found_and_whole(digits, 32)
     assert sorted(indices) == list(range(2 * digits + 3, 3 * digits + 5))
+    np.testing.assert_allclose(found, whole[indices], atol=1e-4)
+
+
+def test_options_of_training_and_of_speed_leave_the_margins_right():
+    options = dict(dropout=0.5, attention_dropout=0.5, remat=True, implementation="blockwise")
+    indices, found, whole = found_and_whole(9, 32, **options)
     np.testing.assert_allclose(found, whole[indices], atol=1e-4)
 
 
@@ -83,7 +95,9 @@ def command(workdir, output):
 @pytest.mark.slow
 def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(workdir, tmp_path):
     assert "0 of 10" in command(workdir, tmp_path / "long.json").stdout
-    found = json.loads((tmp_path / "long.json").read_text())["worst_by_length"]
+    stored = json.loads((tmp_path / "long.json").read_text())
+    assert (stored["workdir"], stored["data_seed"]) == (str(workdir), 0)
+    found = stored["worst_by_length"]
     assert list(found) == ["12"]
     for worst, decoded in zip(found["12"], outputs.read(workdir, "unseen"), strict=True):
         assert len(decoded.output.split()) <= worst["position"] <= 14

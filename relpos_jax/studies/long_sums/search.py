@@ -26,16 +26,30 @@ _FIXED = (
     "position.scheme",
     "position.shaw",
 )
-_FREE = ("model.features", "model.num_heads", "model.mlp_features")
+_FREE = (
+    "model.features",
+    "model.num_heads",
+    "model.mlp_features",
+    "model.dropout",
+    "model.attention_dropout",
+    "model.remat",
+    "model.implementation",
+    "position.shaw.initializer",
+)
 
 
-def write(run: Run, lengths: Sequence[int], count: int, output: Path) -> str:
+def write(run: Run, lengths: Sequence[int], count: int, output: Path, workdir: str = "") -> str:
     """Searches `count` sums of each length, saves after each length, and returns a table."""
     _check(run)
     checks.integer("--examples", count, 1)
     checks.integer("Each of --digits", min(lengths), 1)
     found: dict[str, Any] = {}
-    about = {"seed": run.config.seed, "code": software.label(software.describe())}
+    about = {
+        "workdir": workdir,
+        "seed": run.config.seed,
+        "data_seed": run.config.data.seed,
+        "code": software.label(software.describe()),
+    }
     rows = []
     for digits in sorted(set(lengths)):
         found[str(digits)] = worst = list(_worst_digits(run, digits, count))
