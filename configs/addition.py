@@ -2,7 +2,8 @@
 
 Digits of equal significance share a position, which is knowledge of the task that we supply. Shaw's
 clipped offsets between such positions are the same at any length, and the scaled queries keep the
-softmax sharp over more keys. The settings were chosen on sums of at most 100 digits.
+softmax sharp over more keys. The model's size, the clip and the use of scaling were known to do
+well at 1,000 digits. The other settings were chosen on sums of at most 100.
 """
 
 from ml_collections import ConfigDict

@@ -188,16 +188,26 @@ def sums():
         yield label, *median_and_seeds(seeds("addition", "coupled, shaw, scaled", metric))
 
 
-def on_the_xeon(name, digits):
-    metric = f"accuracy_by_length.{digits}"
+def on_the_xeon(name, digits, test="accuracy_by_length"):
+    metric = f"{test}.{digits}"
     return seeds("addition/xeon", "coupled, shaw, scaled", metric, name=name)
 
 
 @on("addition")
 def sums_on_another_processor():
-    for name, label in (("results", "Xeon"), ("older_code", "Xeon, older code")):
+    every, easy = [*seeds("addition", "coupled, shaw, scaled", "accuracy_by_length.1000")], []
+    for name, label in (("results", "A"), ("older_code", "B")):
         for digits in (100, 1000):
             yield label, f"{digits:,}", *median_and_seeds(on_the_xeon(name, digits))
+        unequal = on_the_xeon(name, 1000, "extra_tests.coupled_unequal")
+        yield label, "1,000, with a shorter operand", *median_and_seeds(unequal)
+        every.extend(on_the_xeon(name, 1000))
+        for test in ("carries", "nines"):
+            easy.extend(on_the_xeon(name, 1000, f"extra_tests.coupled_{test}"))
+    *others, last = (f"{100 * x:.0f}" for x in sorted(every, reverse=True) if x < 1)
+    yield f"{every.count(1)} of the {len(every)} runs score 100"
+    yield f"the others score {', '.join(others)} and {last}."
+    yield f"The lowest score on either is {100 * min(easy):.0f},"
 
 
 def searched(name):
