@@ -11,7 +11,6 @@ import contextlib
 import json
 import os
 import random
-import runpy
 import signal
 import subprocess
 import sys
@@ -23,9 +22,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-from relpos_jax import bundled, config, pretrained, training
+from relpos_jax import config, pretrained, training
 from relpos_jax.models import Tokens
-from relpos_jax.sweeps.plan import identity
 from relpos_jax.tasks.translation import Translation
 from tests.pretrained import tiny
 
@@ -46,6 +44,35 @@ def get_config():
 def sweep(add):
     add({{}}, name="keys and values", published=1.5)
     add({{"position.shaw.values": False}}, name="keys")
+'''
+OWN = '''"""A config with a scheme of its own."""
+
+import dataclasses
+
+import jax
+
+import relpos_jax as rp
+from relpos_jax import config
+from relpos_jax.schemes import Tables, Terms
+
+
+@rp.schemes.register
+@dataclasses.dataclass(frozen=True)
+class Sides(rp.Scheme):
+    name = "sides"
+    shift_invariant = True
+
+    std: float = 0.1
+
+    def init(self, key, num_heads, head_dim):
+        return dict(keys=self.std * jax.random.normal(key, (3, num_heads, head_dim)))
+
+    def terms(self, params, num_heads, scale):
+        return Terms(tables=(Tables(clip=(1, 1), keys=params["keys"]),))
+
+
+def get_config():
+    return config.load("text", {settings!r})
 '''
 
 
@@ -101,7 +128,13 @@ RUNS = {
         | {"pretrained.model": "models/gpt2", "pretrained.fade_steps": 2}
         | {"evaluation.contexts": (1,)},
     ),
+    "warm_start": (
+        "parallel_text",
+        TRANSLATION | {"train.init_from": "runs/translation", "position.scheme": "shaw+t5"},
+    ),
 }
+SIDES = TEXT | SMALL | {"data.vocab_kind": "word", "evaluation.contexts": (1,)}
+SIDES |= {"position.scheme": "sides", "position.sides.std": 0.5}
 
 
 def write_data():
@@ -144,14 +177,6 @@ def interrupt(settings, folder):
         training.train(settings, folder)
 
 
-def hashes(name):
-    """The hash of a bundled config, and of each variant if it is a sweep."""
-    variants = [{}]
-    if sweep := runpy.run_path(str(config.find(name))).get("sweep"):
-        sweep(lambda changes, **names: variants.append(changes))
-    return [identity(config.load(name, changes)) for changes in variants]
-
-
 def main(archive):
     archive, root = os.path.abspath(archive), os.getcwd()
 
@@ -164,6 +189,8 @@ def main(archive):
         runs = {name: training.train(config.load(*RUNS[name]), f"runs/{name}") for name in RUNS}
         interrupt(config.load(*RUNS["translation"]), "runs/interrupted")
         Path("tables.py").write_text(SWEEP.format(settings=TRANSLATION))
+        Path("own.py").write_text(OWN.format(settings=SIDES))
+        relpos("train", "--config=own.py", "--workdir=runs/own_scheme")
         relpos("sweep", "--config=tables.py", "--workdir=sweep")
         relpos("report", "--workdir=sweep", "--output=report")
         for figure in Path("report").glob("*.png"):
@@ -173,7 +200,6 @@ def main(archive):
             "settings": RUNS,
             "summaries": {name: run.task.summary(run.results) for name, run in runs.items()},
             "retrofit_logits": jax.device_get(model.logits(Tokens(ids))[0, -1, :16]).tolist(),
-            "hashes": {name: hashes(name) for name in bundled.files("configs")},
         }
         Path("expected.json").write_text(json.dumps(expected, indent=1))
         for log in Path("sweep").glob("runs/*.log"):
