@@ -55,10 +55,10 @@ def main() -> None:
     args, overrides = cli.parse_with_overrides(parser)
     cli.leave_gpu_memory_free()
 
-    from relpos_jax import checks, config, schemes
+    from relpos_jax import config, schemes
     from relpos_jax.core.backends import IMPLEMENTATIONS
-    from relpos_jax.errors import InputError
-    from relpos_jax.studies.benchmark import cases, race, report
+    from relpos_jax.diagnostics.benchmark import cases, race, report
+    from relpos_jax.errors import InputError, checks
 
     for suite in args.suites:
         checks.choice("--suites", suite, (*SUITES, "structure", "pretrained"))

@@ -26,10 +26,9 @@ def main() -> None:
     args = parser.parse_args()
     cli.leave_gpu_memory_free()
 
-    from relpos_jax import checks
     from relpos_jax.core import backends
-    from relpos_jax.errors import RunError
-    from relpos_jax.studies.check import agreement, findings, machine, resuming, timing
+    from relpos_jax.diagnostics.check import agreement, findings, machine, resuming, timing
+    from relpos_jax.errors import RunError, checks
 
     for part in args.parts:
         checks.choice("--parts", part, PARTS)

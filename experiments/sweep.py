@@ -20,8 +20,7 @@ def main() -> None:
 
     import jax
 
-    from relpos_jax import checks
-    from relpos_jax.errors import InputError, RunError
+    from relpos_jax.errors import InputError, RunError, checks
     from relpos_jax.storage import paths, remote
     from relpos_jax.sweeps import changes, launch, plan, slots
 

@@ -10,7 +10,8 @@ import re
 import sys
 from pathlib import Path
 
-from relpos_jax import bundled, cli
+from relpos_jax import cli
+from relpos_jax.storage import bundled
 
 
 def main() -> None:
@@ -52,10 +53,11 @@ def main() -> None:
     import jax
 
     from relpos_jax import config, training
+    from relpos_jax.diagnostics import footprint
     from relpos_jax.errors import InputError
+    from relpos_jax.runs.folder import CHANGEABLE
     from relpos_jax.sweeps.plan import identity
-    from relpos_jax.training import footprint, hosts
-    from relpos_jax.training.folder import CHANGEABLE
+    from relpos_jax.training import hosts
 
     if args.compile_for is not None:
         # There is no accelerator to start, nor to load a cached program on.

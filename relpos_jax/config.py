@@ -11,10 +11,10 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from relpos_jax import bundled, models, neighbours, schemes
+from relpos_jax import models, schemes
 from relpos_jax.errors import InputError
 from relpos_jax.schemes import modules
-from relpos_jax.storage import versioned
+from relpos_jax.storage import bundled, neighbours, versioned
 
 RECORD_FIELDS = (
     *("format_version", "versions", "commit", "prepared", "history"),

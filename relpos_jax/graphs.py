@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 
 __all__ = ["Labels", "from_edges", "from_grid", "from_tree"]
 

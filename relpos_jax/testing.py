@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from relpos_jax import checks
 from relpos_jax.core.attention import attention
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Architecture, Decoder, Encoder, Tokens
 from relpos_jax.schemes import NoPE, Scheme
 from relpos_jax.schemes.per_layer import turns

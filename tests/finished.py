@@ -1,7 +1,7 @@
 """A finished run without the training."""
 
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import trees, versioned
-from relpos_jax.training.folder import Folder
 
 
 def store(task, params):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relpos_jax.studies.check.formulas import (
+from relpos_jax.diagnostics.check.formulas import (
     FORMULAS,
     attention,
     float64,

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from relpos_jax import bundled, cli
+from relpos_jax import cli
+from relpos_jax.storage import bundled
 from tests.training import stand_in
 
 RELPOS = "from relpos_jax.cli import main; main()"

@@ -2,8 +2,9 @@ import sys
 
 import pytest
 
-from relpos_jax import bundled, config, neighbours, training
+from relpos_jax import config, training
 from relpos_jax.errors import InputError
+from relpos_jax.storage import bundled, neighbours
 
 FILE = """\
 from relpos_jax.config import defaults

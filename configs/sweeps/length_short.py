@@ -3,7 +3,7 @@
 import functools
 import runpy
 
-from relpos_jax import bundled
+from relpos_jax.storage import bundled
 
 _WHOLE = runpy.run_path(str(bundled.files("configs")["sweeps/length"]))
 

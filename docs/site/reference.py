@@ -14,7 +14,8 @@ from typing import Any
 import relpos_jax
 from docs.site import docstrings
 from docs.site.docstrings import ROOT
-from relpos_jax import bundled, config, models, pretrained, schemes, tasks
+from relpos_jax import config, models, pretrained, schemes, tasks
+from relpos_jax.storage import bundled
 from tests.releases import surface
 
 _NOTE = "<!-- Made by `make reference`. To change it, change the docstrings. -->"

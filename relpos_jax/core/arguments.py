@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from relpos_jax import checks
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds, row_keys
 from relpos_jax.core.places import Places
 from relpos_jax.core.positions import Consecutive, kind_of, reads
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.per_layer import PerLayer
 from relpos_jax.schemes.terms import Terms

@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from relpos_jax import checks
 from relpos_jax.core import arguments, backends, far_keys, meshes, ring, token_terms
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
@@ -18,6 +17,7 @@ from relpos_jax.core.places import Places, consecutive_rows, with_defaults
 from relpos_jax.core.positions import Consecutive
 from relpos_jax.core.products import wide
 from relpos_jax.core.visibility import Visibility, blank
+from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme, overrides
 from relpos_jax.schemes.nope import NoPE
 from relpos_jax.schemes.terms import PairScore, Terms

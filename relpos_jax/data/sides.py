@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from relpos_jax import languages
 from relpos_jax.data import text
 from relpos_jax.data.table import TITLE_ROWS, Table
 from relpos_jax.errors import InputError
+from relpos_jax.metrics import languages
 
 OPTIONS = "data.source_column and data.target_column"
 

@@ -4,10 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ml_collections import ConfigDict
 
-from relpos_jax import checks
 from relpos_jax.data import downloads
 from relpos_jax.data.corpora import SPLITS
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 
 FIELDS = {"corpus": "files", **dict.fromkeys(SPLITS, ""), "encoding": "utf-8"}
 """What the `data` section of a task that reads files begins with."""

@@ -8,8 +8,8 @@ import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest, Result
 
-from relpos_jax import languages
 from relpos_jax.errors import InputError
+from relpos_jax.metrics import languages
 
 # sacreBLEU's other tokenisers would download a model in the middle of a run.
 TOKENIZERS = ("13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab")

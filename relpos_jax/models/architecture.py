@@ -7,9 +7,8 @@ from typing import Any
 
 import jax
 
-from relpos_jax import checks
 from relpos_jax.core.backends import IMPLEMENTATIONS
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models.conventions import Conventions
 from relpos_jax.schemes import Scheme
 from relpos_jax.schemes.per_layer import turns

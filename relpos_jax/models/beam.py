@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models.stack import Past
 from relpos_jax.models.tokens import Tokens, check_tokens, check_unpacked
 from relpos_jax.models.transformers import EncoderDecoder

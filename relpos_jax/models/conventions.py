@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

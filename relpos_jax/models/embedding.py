@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from relpos_jax import checks
 from relpos_jax.core.products import product
 from relpos_jax.core.visibility import blank
+from relpos_jax.errors import checks
 from relpos_jax.models import block, sequence
 from relpos_jax.models.architecture import ACTIVATIONS, Architecture
 from relpos_jax.models.block import Hidden

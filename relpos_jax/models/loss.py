@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 
 
 def cross_entropy(

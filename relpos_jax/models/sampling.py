@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from relpos_jax import checks
 from relpos_jax.core.dropout import row_keys
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models.tokens import Tokens, check_tokens, check_unpacked
 from relpos_jax.models.transformers import Decoder, EncoderDecoder
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from relpos_jax import checks
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
 from relpos_jax.core.positions import (
@@ -19,7 +18,7 @@ from relpos_jax.core.positions import (
     reads,
     since_start,
 )
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import block, sequence
 from relpos_jax.models.architecture import Architecture
 from relpos_jax.models.block import Block, Hidden, KeyPlaces, Source

@@ -8,9 +8,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from relpos_jax import checks
 from relpos_jax.core.positions import kind_of
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 
 
 class Tokens(struct.PyTreeNode):

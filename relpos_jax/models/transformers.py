@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
-from relpos_jax import checks
 from relpos_jax.core.dropout import row_keys
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models.architecture import Architecture
 from relpos_jax.models.block import Hidden, Source
 from relpos_jax.models.embedding import Embedding

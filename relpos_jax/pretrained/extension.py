@@ -4,8 +4,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained.model import Model
 from relpos_jax.schemes import PerLayer, RoPE, Scheme
 from relpos_jax.schemes.base import Sum

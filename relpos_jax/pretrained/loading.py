@@ -7,8 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Architecture
 from relpos_jax.pretrained import weights
 from relpos_jax.pretrained.families import FAMILIES

@@ -6,9 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from relpos_jax import checks
 from relpos_jax.core.positions import count_positions
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Tokens
 
 # Positions are 32-bit, and a sequence must fit after the shift.

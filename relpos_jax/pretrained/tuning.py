@@ -7,8 +7,8 @@ import jax
 from etils import epath
 from ml_collections import ConfigDict
 
-from relpos_jax import checks, models, schemes
-from relpos_jax.errors import InputError
+from relpos_jax import models, schemes
+from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained import description, retrofitting, runs
 from relpos_jax.pretrained.loading import load
 from relpos_jax.pretrained.model import Model, random_params

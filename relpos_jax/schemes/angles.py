@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes.times import Times
 
 

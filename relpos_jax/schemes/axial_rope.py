@@ -5,8 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes import angles
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.grid import rows_and_columns

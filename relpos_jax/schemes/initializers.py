@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 
 Initializer = str | Callable[[jax.Array, tuple[int, ...]], jax.Array]
 """A name in `NAMED`, or a function of a key and a shape, such as one of `jax.nn.initializers`."""

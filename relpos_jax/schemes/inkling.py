@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes import initializers
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.side import Side

@@ -6,8 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from relpos_jax import neighbours
 from relpos_jax.errors import InputError
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.table import LATER, SCHEMES, SOURCES
+from relpos_jax.storage import neighbours
 
 logger = logging.getLogger(__name__)
 

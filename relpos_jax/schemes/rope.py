@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes import angles
 from relpos_jax.schemes.base import Params, Positions, Scheme
 from relpos_jax.schemes.side import Side

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Positions, Scheme
 
 

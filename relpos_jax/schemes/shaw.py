@@ -4,8 +4,7 @@ import dataclasses
 
 import jax
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes import initializers
 from relpos_jax.schemes.base import Params
 from relpos_jax.schemes.terms import Terms

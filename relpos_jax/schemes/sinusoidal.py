@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes import angles
 from relpos_jax.schemes.base import Params, Positions, Scheme
 

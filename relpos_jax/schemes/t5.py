@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes import initializers
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.terms import Tables, Terms

@@ -9,8 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.alibi import ALiBi
 from relpos_jax.schemes.axial_rope import AxialRoPE
 from relpos_jax.schemes.base import Scheme

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.terms import Terms
 

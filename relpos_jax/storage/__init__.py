@@ -1,1 +1,1 @@
-"""Every file that is stored: where it is, how it is written, and which version it has."""
+"""Files: where they are, how they are written, and which version they have."""

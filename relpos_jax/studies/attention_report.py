@@ -14,8 +14,8 @@ import tqdm
 from etils import epath
 from matplotlib.figure import Figure
 
-from relpos_jax import checks, models, training
-from relpos_jax.errors import InputError, RunError
+from relpos_jax import models, training
+from relpos_jax.errors import InputError, RunError, checks
 from relpos_jax.metrics import tables
 from relpos_jax.storage import versioned
 from relpos_jax.studies import attention, outcomes

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from relpos_jax import checks
 from relpos_jax.config import flatten
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
+from relpos_jax.runs.folder import Folder, config_of
 from relpos_jax.storage import finished, paths, remote
 from relpos_jax.sweeps import seeds
 from relpos_jax.sweeps.plan import Sweep, Variant
-from relpos_jax.training.folder import Folder, config_of
 
 # Plain runs are compared only if these are alike.
 _OF_THE_TEST = ("task", "data.corpus", "data.problem", "data.test", "data.source", "data.target")

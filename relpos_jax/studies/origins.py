@@ -4,8 +4,8 @@ import collections
 import logging
 
 from relpos_jax.errors import InputError
+from relpos_jax.runs import provenance
 from relpos_jax.studies.outcomes import Arm
-from relpos_jax.training import provenance
 
 logger = logging.getLogger(__name__)
 

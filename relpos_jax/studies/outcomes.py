@@ -11,13 +11,13 @@ from ml_collections import ConfigDict
 from relpos_jax import tasks
 from relpos_jax.config import flatten, override
 from relpos_jax.errors import InputError
+from relpos_jax.runs import provenance, software
+from relpos_jax.runs.folder import INCIDENTAL, Folder, config_of
 from relpos_jax.storage import finished, versioned
 from relpos_jax.studies.rescoring import Scores
 from relpos_jax.sweeps.plan import Sweep, Variant, run_folder
 from relpos_jax.tasks.base import Task
 from relpos_jax.tasks.translation import outputs
-from relpos_jax.training import provenance, software
-from relpos_jax.training.folder import INCIDENTAL, Folder, config_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ from etils import epath
 
 from relpos_jax import training
 from relpos_jax.errors import InputError
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import finished, paths, remote, versioned
 from relpos_jax.studies import collection
 from relpos_jax.sweeps.plan import run_folder
-from relpos_jax.training.folder import Folder
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import contextlib
 from etils import epath
 
 from relpos_jax.errors import InputError
+from relpos_jax.runs import provenance
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import finished
 from relpos_jax.sweeps import seeds
 from relpos_jax.sweeps.plan import Sweep, run_folder
-from relpos_jax.training import provenance
-from relpos_jax.training.folder import Folder
 
 Changes = dict[tuple[str, str], list[str]]
 """For a part and its description, the runs that had another version of it."""

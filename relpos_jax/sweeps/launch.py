@@ -15,14 +15,13 @@ from typing import IO, Any
 
 from etils import epath
 
-from relpos_jax import bundled
 from relpos_jax import config as configs
 from relpos_jax.errors import InputError
-from relpos_jax.storage import atomic, finished, paths
+from relpos_jax.runs.folder import Folder
+from relpos_jax.storage import atomic, bundled, finished, paths
 from relpos_jax.sweeps import tethered
 from relpos_jax.sweeps.plan import Sweep
 from relpos_jax.sweeps.slots import Slot
-from relpos_jax.training.folder import Folder
 
 logger = logging.getLogger(__name__)
 

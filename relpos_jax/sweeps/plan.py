@@ -18,10 +18,11 @@ from ml_collections import ConfigDict
 from relpos_jax import config as configs
 from relpos_jax import tasks, training
 from relpos_jax.errors import InputError
+from relpos_jax.runs import provenance
+from relpos_jax.runs.folder import INCIDENTAL, Folder, departures
 from relpos_jax.storage import paths, remote, versioned
 from relpos_jax.tasks.base import Task
-from relpos_jax.training import former_retrofit, provenance, warm_start
-from relpos_jax.training.folder import INCIDENTAL, Folder, departures
+from relpos_jax.training import former_retrofit, warm_start
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax.errors import InputError
+from relpos_jax.runs.folder import config_of
 from relpos_jax.storage import finished
 from relpos_jax.sweeps.plan import Sweep, identity
-from relpos_jax.training.folder import config_of
 
 
 def with_earlier(sweep: Sweep, workdir: epath.Path) -> Sweep:

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 
-from relpos_jax import allocator
+from relpos_jax.cli import allocator
 
 
 def _await_the_end() -> None:

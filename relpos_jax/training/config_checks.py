@@ -5,9 +5,9 @@ import math
 
 from ml_collections import ConfigDict
 
-from relpos_jax import checks, tasks
+from relpos_jax import tasks
 from relpos_jax.config import RECORD_FIELDS, flatten
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.table import all_parts
 from relpos_jax.training.devices import PLACEMENTS
 from relpos_jax.training.optimizer import optimizer

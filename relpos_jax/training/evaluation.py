@@ -11,10 +11,11 @@ from etils import epath
 from relpos_jax import config as configs
 from relpos_jax import tasks
 from relpos_jax.errors import InputError
+from relpos_jax.runs import provenance
+from relpos_jax.runs.folder import Folder, config_of
 from relpos_jax.schemes import modules
 from relpos_jax.storage import remote, trees
-from relpos_jax.training import provenance, runs, workspace
-from relpos_jax.training.folder import Folder, config_of
+from relpos_jax.training import runs, workspace
 
 logger = logging.getLogger(__name__)
 

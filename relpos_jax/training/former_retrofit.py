@@ -7,9 +7,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from relpos_jax.config import flatten, override
+from relpos_jax.runs.folder import Folder, config_of
 from relpos_jax.storage import remote
 from relpos_jax.training import hosts
-from relpos_jax.training.folder import Folder, config_of
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from typing import Any
 import tqdm
 from etils import epath
 
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import atomic, remote
-from relpos_jax.training.folder import Folder
 
 logger = logging.getLogger(__name__)
 

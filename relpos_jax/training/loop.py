@@ -16,12 +16,12 @@ import jax
 import numpy as np
 
 from relpos_jax.errors import RunError
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import trees
 from relpos_jax.tasks.base import Task
 from relpos_jax.training import hosts, signals, warm_start
 from relpos_jax.training.checkpoints import Checkpoints
 from relpos_jax.training.devices import PLACEMENTS, RowParallel, count_rows, to_host
-from relpos_jax.training.folder import Folder
 from relpos_jax.training.logs import Logs
 from relpos_jax.training.step import Metrics, State, initial_state, train_step
 

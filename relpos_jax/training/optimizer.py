@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 
 
 def schedule(config: ConfigDict) -> Callable[[jax.typing.ArrayLike], jax.Array]:

@@ -16,13 +16,14 @@ from ml_collections import ConfigDict
 from relpos_jax import tasks
 from relpos_jax.config import flatten
 from relpos_jax.errors import InputError, RunError
+from relpos_jax.runs import provenance, software
+from relpos_jax.runs.folder import Folder, config_of
 from relpos_jax.schemes import modules
 from relpos_jax.storage import finished, remote, trees, versioned
 from relpos_jax.tasks.base import Parallel, Params, Task
-from relpos_jax.training import former_retrofit, hosts, provenance, software, warm_start, workspace
+from relpos_jax.training import former_retrofit, hosts, warm_start, workspace
 from relpos_jax.training.config_checks import check_config
 from relpos_jax.training.devices import RowParallel
-from relpos_jax.training.folder import Folder, config_of
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.optimizer import rescheduled
 

@@ -10,12 +10,13 @@ from relpos_jax.config import flatten
 from relpos_jax.data import record as data_record
 from relpos_jax.errors import InputError
 from relpos_jax.models.architecture import ADJUSTABLE
+from relpos_jax.runs import provenance
+from relpos_jax.runs.folder import Folder, config_of
 from relpos_jax.schemes import modules
 from relpos_jax.schemes.table import all_parts
 from relpos_jax.storage import finished, remote, trees
 from relpos_jax.tasks.base import Params, Task
-from relpos_jax.training import hosts, provenance, workspace
-from relpos_jax.training.folder import Folder, config_of
+from relpos_jax.training import hosts, workspace
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import tasks
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import atomic, remote
 from relpos_jax.tasks.base import Task
 from relpos_jax.training import hosts
-from relpos_jax.training.folder import Folder
 
 
 def create_task(config: ConfigDict, folder: Folder) -> Task:

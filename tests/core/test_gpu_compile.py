@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
-from relpos_jax import gpu_compiler, programs
+from relpos_jax.diagnostics import gpu_compiler, programs
 from tests.core.test_tpu_compile import SCHEMES
 from tests.gpu_compiling import in_child
 

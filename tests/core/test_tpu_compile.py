@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import pytest
 
 import relpos_jax as rp
-from relpos_jax import tpu_compiler
+from relpos_jax.diagnostics import programs, tpu_compiler
 from relpos_jax.errors import InputError
 
 SCHEMES = {
@@ -67,7 +67,7 @@ def gather_step():
 def compile_here(chips=1, topology="v5e:2x2", **case):
     step, params, batch = training_step(**case) if case else gather_step()
     mesh = tpu_compiler.tpu_mesh(topology, chips)
-    return tpu_compiler.compile_for_tpu(step, mesh, replicated=params, batch=batch)
+    return programs.compile_for(step, mesh, replicated=params, batch=batch)
 
 
 @functools.cache
@@ -87,7 +87,7 @@ def compiled(*cases):
     command = [*without_network(), sys.executable, "-P", __file__, json.dumps(cases)]
     child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-4000:]
-    return [tpu_compiler.Program(**fields) for fields in json.loads(child.stdout)]
+    return [programs.Program(**fields) for fields in json.loads(child.stdout)]
 
 
 def kernels(program):
@@ -182,7 +182,7 @@ def test_a_folder_without_libtpu_is_named_with_the_release_for_this_jax(
 def test_a_batch_that_the_chips_cannot_share_is_refused():
     mesh = jax.make_mesh((4,), ("batch",))
     with pytest.raises(InputError, match=r"\(6,\) cannot be split over 4 chips"):
-        tpu_compiler.compile_for_tpu(jnp.add, mesh, replicated=jnp.ones(6), batch=jnp.ones(6))
+        programs.compile_for(jnp.add, mesh, replicated=jnp.ones(6), batch=jnp.ones(6))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 import itertools
 import runpy
 
-from relpos_jax import bundled
 from relpos_jax import config as configs
+from relpos_jax.storage import bundled
 
 SMALLER = {
     "train.steps": 2,

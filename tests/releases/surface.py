@@ -16,7 +16,8 @@ from unittest import mock
 import flax.linen
 
 import relpos_jax
-from relpos_jax import bundled, config, tasks
+from relpos_jax import config, tasks
+from relpos_jax.storage import bundled
 
 LIST = Path(__file__).with_name("surface.txt")
 

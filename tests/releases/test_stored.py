@@ -15,13 +15,14 @@ import numpy as np
 import pytest
 from etils import epath
 
-from relpos_jax import bundled, config, pretrained, training
+from relpos_jax import config, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from relpos_jax.runs.folder import Folder
+from relpos_jax.storage import bundled
 from relpos_jax.sweeps import plan
 from relpos_jax.sweeps.plan import identity
 from relpos_jax.training import former_retrofit
-from relpos_jax.training.folder import Folder
 from tests.releases import store
 
 RUNS = ["translation", "language_model", "dependency", "algorithmic", "classification", "retrofit"]

@@ -9,10 +9,10 @@ from etils import epath
 from experiments import report as command
 from relpos_jax import config
 from relpos_jax.errors import InputError
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import remote, versioned
 from relpos_jax.studies import collection, figures, lengths, outcomes, ranks, report
 from relpos_jax.sweeps.plan import Sweep, Variant
-from relpos_jax.training.folder import Folder
 from tests.tables import unpadded
 from tests.tasks.algorithmic import toy
 from tests.training.stand_in import bucket  # noqa: F401

@@ -9,10 +9,10 @@ import pytest
 from relpos_jax import config, tasks
 from relpos_jax.data.vocabulary import Vocabulary
 from relpos_jax.errors import InputError
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import trees, versioned
 from relpos_jax.studies import figures, outcomes, report
 from relpos_jax.sweeps.plan import Sweep, Variant
-from relpos_jax.training.folder import Folder
 from tests.conformance import random_like
 from tests.tables import unpadded
 

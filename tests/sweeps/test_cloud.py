@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from relpos_jax import bundled
 from relpos_jax.errors import InputError, RunError
+from relpos_jax.storage import bundled
 from relpos_jax.sweeps import cloud, plan
 from tests.training.stand_in import empty_bucket
 

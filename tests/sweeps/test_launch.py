@@ -11,12 +11,12 @@ import time
 
 import pytest
 
-from relpos_jax import bundled
 from relpos_jax.errors import InputError
+from relpos_jax.runs.folder import Folder
+from relpos_jax.storage import bundled
 from relpos_jax.studies import outcomes
 from relpos_jax.sweeps import launch, plan, slots
 from relpos_jax.training import train
-from relpos_jax.training.folder import Folder
 from tests.training import toy
 
 SWEEP = """
@@ -133,7 +133,7 @@ time.sleep(120)
 """
 LAUNCHES = """
 import pathlib, sys
-from relpos_jax import bundled
+from relpos_jax.storage import bundled
 from relpos_jax.sweeps import launch, slots
 bundled.files = lambda kind: {"train": "train.py"}
 folders = [pathlib.Path("runs", name) for name in "ab"]

@@ -2,8 +2,9 @@ import textwrap
 
 import pytest
 
-from relpos_jax import bundled, config
+from relpos_jax import config
 from relpos_jax.errors import InputError
+from relpos_jax.storage import bundled
 from relpos_jax.sweeps import launch, plan, slots
 from tests.training import toy
 

@@ -9,9 +9,9 @@ from etils import epath
 
 from relpos_jax.data import downloads, parallel
 from relpos_jax.errors import InputError, RunError
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import remote, trees
 from relpos_jax.training import evaluate, open_run, train
-from relpos_jax.training.folder import Folder
 from tests.training import stand_in, toy
 from tests.training.stand_in import bucket  # noqa: F401
 from tests.training.test_loop import before_reading

@@ -6,9 +6,9 @@ import numpy as np
 import optax
 import pytest
 
+from relpos_jax.runs.folder import Folder
 from relpos_jax.training import train
 from relpos_jax.training.devices import PLACEMENTS, RowParallel, to_host
-from relpos_jax.training.folder import Folder
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.step import initial_state, train_step
 from tests.training import toy

@@ -9,8 +9,9 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax import config as configs
-from relpos_jax import neighbours, pretrained, training
+from relpos_jax import pretrained, training
 from relpos_jax.schemes import SCHEMES, modules
+from relpos_jax.storage import neighbours
 from relpos_jax.training import evaluation
 from tests.training.with_files import command
 

@@ -10,8 +10,9 @@ import pytest
 
 from relpos_jax import config as configs
 from relpos_jax.errors import InputError
+from relpos_jax.runs import own_code, provenance
 from relpos_jax.schemes import Shaw
-from relpos_jax.training import open_run, own_code, provenance, train
+from relpos_jax.training import open_run, train
 from tests.training import toy, with_files
 from tests.training.with_files import WithFiles, configure, contents
 

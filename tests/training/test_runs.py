@@ -10,9 +10,9 @@ from etils import epath
 from relpos_jax import config as configs
 from relpos_jax import schemes
 from relpos_jax.errors import InputError
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import trees
 from relpos_jax.training import check_config, open_run, train
-from relpos_jax.training.folder import Folder
 from relpos_jax.training.optimizer import rescheduled
 from tests.training import toy
 from tests.training.toy import assert_same, configure

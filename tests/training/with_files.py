@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from relpos_jax import bundled
 from relpos_jax.data.record import fingerprint
+from relpos_jax.storage import bundled
 from tests.training import toy
 
 SPLITS = ("train", "valid", "test")

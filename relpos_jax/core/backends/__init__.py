@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 
 import jax
 
-from relpos_jax import checks
 from relpos_jax.core.backends import (
     blockwise,
     cudnn,
@@ -19,7 +18,7 @@ from relpos_jax.core.backends import (
 )
 from relpos_jax.core.backends.features import Feature
 from relpos_jax.core.inputs import Attended, AttentionInputs
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.terms import Terms
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Architecture
 
 _ACTIVATIONS = {

@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Architecture
 from relpos_jax.pretrained.families import bert
 from relpos_jax.pretrained.families.base import Arrays, Config, attention, layers

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Architecture
 from relpos_jax.models.conventions import Conventions
 from relpos_jax.pretrained.families import rotation

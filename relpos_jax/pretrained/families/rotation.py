@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from relpos_jax import checks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained.families.base import Config
 from relpos_jax.schemes import RoPE
 

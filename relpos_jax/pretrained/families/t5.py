@@ -1,6 +1,6 @@
 """T5 (Raffel et al. 2020), with the gated form of T5 1.1 and Flan-T5."""
 
-from relpos_jax import checks
+from relpos_jax.errors import checks
 from relpos_jax.models import Architecture
 from relpos_jax.models.conventions import Conventions
 from relpos_jax.pretrained.families.base import Config, Family, Stored, attention, layers

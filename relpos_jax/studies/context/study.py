@@ -12,13 +12,13 @@ import jax
 import numpy as np
 import tqdm
 
-from relpos_jax import checks, pretrained
-from relpos_jax.errors import InputError
+from relpos_jax import pretrained
+from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained import loading
 from relpos_jax.pretrained.retrofitting import settled
+from relpos_jax.runs import software
 from relpos_jax.studies.context import methods, passkeys, texts
 from relpos_jax.studies.context.reader import Job, Reader, Scores
-from relpos_jax.training import software
 
 logger = logging.getLogger(__name__)
 

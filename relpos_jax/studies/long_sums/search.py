@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from relpos_jax import checks, config
-from relpos_jax.errors import InputError, RunError
+from relpos_jax import config
+from relpos_jax.errors import InputError, RunError, checks
 from relpos_jax.metrics import tables
+from relpos_jax.runs import software
 from relpos_jax.storage import versioned
 from relpos_jax.studies.long_sums import margins
 from relpos_jax.tasks.algorithmic import examples, problems
-from relpos_jax.training import Run, software
+from relpos_jax.training import Run
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import measures
+from relpos_jax.runs.folder import Folder
 from relpos_jax.studies import collection, origins, outcomes
 from relpos_jax.studies.outcomes import Outcome
 from relpos_jax.sweeps.plan import Sweep, Variant
-from relpos_jax.training.folder import Folder
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from relpos_jax import checks, pretrained
-from relpos_jax.errors import InputError
+from relpos_jax import pretrained
+from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained import shifting
+from relpos_jax.runs import software
 from relpos_jax.storage import versioned
 from relpos_jax.studies.phase_shift import acceptability, globality, matrix, prompting, prompts
 from relpos_jax.studies.phase_shift.readings import Framing, Text
 from relpos_jax.studies.phase_shift.report import Results
 from relpos_jax.studies.phase_shift.scoring import Scorer
-from relpos_jax.training import software
 
 logger = logging.getLogger(__name__)
 

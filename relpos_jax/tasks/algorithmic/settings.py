@@ -4,9 +4,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from relpos_jax import checks
 from relpos_jax import config as configs
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.tasks.algorithmic import problems
 from relpos_jax.tasks.algorithmic.examples import PARTS
 

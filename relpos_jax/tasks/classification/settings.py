@@ -4,10 +4,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from relpos_jax import checks, pretrained
 from relpos_jax import config as configs
+from relpos_jax import pretrained
 from relpos_jax.data import glue, splits
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained import shifting
 
 _COLUMNS = {"text_column": "sentence", "pair_column": "", "label_column": "label"}

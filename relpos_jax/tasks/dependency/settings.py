@@ -4,10 +4,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from relpos_jax import checks, graphs, schemes
 from relpos_jax import config as configs
+from relpos_jax import graphs, schemes
 from relpos_jax.data import splits
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 
 SECTIONS: dict[str, dict[str, Any]] = {
     "data": {

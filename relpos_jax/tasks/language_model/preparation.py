@@ -9,11 +9,10 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from relpos_jax import checks
 from relpos_jax.data import record, splits, text, vocabulary, words
 from relpos_jax.data.corpora import SPLITS
 from relpos_jax.data.ragged import Ragged
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained.tokenizer import (
     END_OF_LINE,
     PieceCodec,

@@ -6,11 +6,11 @@ import jax
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from relpos_jax import checks, pretrained
 from relpos_jax import config as configs
+from relpos_jax import pretrained
 from relpos_jax.data import splits
 from relpos_jax.data.vocabulary import KINDS
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 
 _LEAST = {
     "data.vocab_size": 3,

@@ -8,9 +8,10 @@ import pytest
 import tokenizers
 from scipy.special import log_softmax
 
-from relpos_jax import bundled, models, pretrained, training
+from relpos_jax import models, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from relpos_jax.storage import bundled
 from relpos_jax.studies.context import passkeys, reader, study, texts
 from tests.pretrained import hub, tiny
 from tests.tables import unpadded

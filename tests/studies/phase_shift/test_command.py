@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from relpos_jax import bundled
 from relpos_jax.errors import InputError
+from relpos_jax.storage import bundled
 from relpos_jax.studies.phase_shift import figures, prompts
 from tests.pretrained import hub, tiny
 from tests.studies.test_attention import finish

@@ -14,11 +14,12 @@ from etils import epath
 from flax import traverse_util
 from scipy.special import log_softmax
 
-from relpos_jax import bundled, pretrained, schemes, training
 from relpos_jax import config as configs
+from relpos_jax import pretrained, schemes, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
 from relpos_jax.pretrained import description
+from relpos_jax.storage import bundled
 from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.tasks.language_model import LanguageModel, preparation
 from tests import finished

@@ -1,0 +1,139 @@
+"""Attention alone, forward and backward, beside the ways that others compute it."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from relpos_jax import schemes
+from relpos_jax.core.attention import attention
+from relpos_jax.diagnostics.benchmark.race import Contender, Row, Rules, race, temporary_bytes
+
+Shape = tuple[int, int, int, int]
+"""Batch, length, heads, head width."""
+
+CLIP = 16
+
+
+def compare(
+    shape: Shape, names: Sequence[str], implementations: Sequence[str], dtype: str, rules: Rules
+) -> list[Row]:
+    """Times the named schemes and the peers. Flax's attention is the baseline."""
+    arrays = operands(shape)
+    d_out, *qkv = (jnp.asarray(x, dtype) for x in arrays)
+
+    def contender(function: Callable[..., jax.Array], *params: Any) -> Contender:
+        return Contender.compile(both_ways(function), d_out, *qkv, *params)
+
+    def ours(scheme: schemes.Scheme, implementation: str = "auto") -> Contender:
+        return contender(with_scheme(scheme, implementation), parameters(scheme, shape))
+
+    contenders = {
+        "Flax, no positions": contender(nn.dot_product_attention),
+        "jax.nn, no positions": contender(jax.nn.dot_product_attention),
+        "the paper's form of Shaw": contender(papers_form, parameters(schemes.Shaw(CLIP), shape)),
+    }
+    raced = {name: _scheme(name) for name in names}
+    keys_only = schemes.Shaw(CLIP, values=False)
+    table = np.array(parameters(keys_only, shape)["keys"][:, 0])
+    peers = _pytorch_peers(arrays, table, dtype)
+    if any(peer.refusal is None for peer in peers.values()):
+        raced["shaw, keys only"] = keys_only
+    if _is_nvidia():
+        cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+        contenders["cuDNN, no positions"] = Contender.of_peer(lambda: contender(cudnn))
+    for name, scheme in raced.items():
+        for implementation in implementations:
+            label = name if implementation == "auto" else f"{name}, {implementation}"
+            contenders[label] = ours(scheme, implementation)
+    return race(contenders | peers, rules)
+
+
+def operands(shape: Shape) -> list[np.ndarray]:
+    """The output's cotangent, q, k and v."""
+    return list(np.random.default_rng(0).standard_normal((4, *shape), np.float32))
+
+
+def describe(shape: Shape) -> str:
+    return "batch {}, length {}, {} heads of {}".format(*shape)
+
+
+def _is_nvidia() -> bool:
+    return "cuda" in jax.devices()[0].client.platform_version
+
+
+def _pytorch_peers(arrays: list[np.ndarray], table: np.ndarray, dtype: str) -> dict[str, Contender]:
+    def make(function: str) -> Contender:
+        # The module imports PyTorch, which is optional.
+        from relpos_jax.diagnostics.benchmark import pytorch
+
+        return getattr(pytorch, function)(arrays, table, dtype)
+
+    if _is_nvidia():
+        return {"FlexAttention, Shaw keys only": Contender.of_peer(lambda: make("flex_shaw_keys"))}
+    if jax.default_backend() == "cpu" and all(
+        map(importlib.util.find_spec, ["torch", "transformers"])
+    ):
+        return {"transformers, Shaw keys only": make("shaw_keys")}
+    return {}
+
+
+def memory(shape: Shape, names: Sequence[str], dtype: str) -> list[Row]:
+    """Compiles, and does not run, each scheme at this length and at ten times as much."""
+    rows = []
+    for name in names:
+        scheme = _scheme(name)
+        function = jax.jit(both_ways(with_scheme(scheme, "auto")))
+        for length in (shape[1], 10 * shape[1]):
+            x = jax.ShapeDtypeStruct((shape[0], length, *shape[2:]), dtype)
+            size = temporary_bytes(function.lower(x, x, x, x, parameters(scheme, shape)).compile())
+            rows.append({"name": f"{name}, length {length}", "temporary_bytes": size})
+    return rows
+
+
+def papers_form(q: jax.Array, k: jax.Array, v: jax.Array, params: Any) -> jax.Array:
+    """Section 3.3 of Shaw et al. 2018: a vector for every pair, shared by the heads."""
+    slots = jnp.arange(q.shape[1])
+    labels = jnp.clip(slots - slots[:, None], -CLIP, CLIP) + CLIP
+    keys, values = (params[name][labels, 0].astype(q.dtype) for name in ("keys", "values"))
+    q = q * q.shape[-1] ** -0.5
+    logits = jnp.einsum("bqhd,bkhd->bhqk", q, k) + jnp.einsum("bqhd,qkd->bhqk", q, keys)
+    p = jax.nn.softmax(logits)
+    return jnp.einsum("bhqk,bkhd->bqhd", p, v) + jnp.einsum("bhqk,qkd->bqhd", p, values)
+
+
+def _scheme(name: str) -> schemes.Scheme:
+    return schemes.from_config({"scheme": name, "shaw": {"clip": CLIP}})
+
+
+def parameters(scheme: schemes.Scheme, shape: Shape) -> Any:
+    return jax.jit(scheme.init, static_argnums=(1, 2))(jax.random.key(0), *shape[2:])
+
+
+def with_scheme(
+    scheme: schemes.Scheme, implementation: str, **options: Any
+) -> Callable[..., jax.Array]:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, params: Any) -> jax.Array:
+        reads_input = any(part.needs_inputs for part in scheme.parts)
+        # The keys stand in for the layer's input, which is as wide.
+        inputs: Any = {"kv_inputs": k.reshape(*k.shape[:2], -1)} if reads_input else {}
+        return attention(
+            q, k, v, scheme, params, implementation=implementation, **inputs, **options
+        )
+
+    return attend
+
+
+def both_ways(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """The output and every gradient, for a cotangent that the compiler cannot see."""
+
+    def run(d_out: jax.Array, *args: Any) -> Any:
+        out, pull = jax.vjp(function, *args)
+        return out, pull(d_out)
+
+    return run

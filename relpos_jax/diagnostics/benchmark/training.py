@@ -1,0 +1,177 @@
+"""Whole translation models on random sentences: a training step, and decoding."""
+
+import functools
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from relpos_jax import config as configs
+from relpos_jax import models, schemes
+from relpos_jax.data import batching, layouts
+from relpos_jax.data.ragged import Ragged
+from relpos_jax.data.vocabulary import BOS, EOS
+from relpos_jax.diagnostics.benchmark.race import Contender, Row, Rules, race, temporary_bytes
+from relpos_jax.tasks.base import Batch
+from relpos_jax.tasks.translation import Translation
+from relpos_jax.training.devices import Jit
+from relpos_jax.training.step import initial_state, train_step
+
+SIZES: dict[str, dict[str, Any]] = {
+    "multi30k": {},
+    # Shaw et al.'s base model, with a quarter of the batch that each of their GPUs had.
+    "base": {
+        "model.features": 512,
+        "model.num_heads": 8,
+        "model.num_layers": 6,
+        "model.mlp_features": 1024,
+        "model.norm": "post",
+        "model.dropout": 0.1,
+        "position.shaw.per_head": True,
+        "data.vocab_size": 32768,
+        "data.batch_tokens": 1024,
+    },
+}
+"""Each size's changes to the multi30k config."""
+
+STEPS = 4
+"""Of the trainer in each round: enough for the host to run ahead of the device."""
+
+SENTENCES, LENGTH = 64, 20
+"""Of a batch to decode."""
+
+
+def step(overrides: dict[str, Any], rules: Rules) -> list[Row]:
+    """Times a training step with Shaw attention, beside one with sinusoids."""
+    contenders = {}
+    for name in ("sinusoidal", "shaw"):
+        config = configs.load("multi30k", {**overrides, "position.scheme": name})
+        batches = _batches(config, config.data.pack_length, 1)
+        contenders[name] = _trainer(config, batches)
+    return _per_token(race(contenders, rules), [_tokens(batches)] * 2)
+
+
+def trainer(overrides: dict[str, Any], rules: Rules) -> list[Row]:
+    """Times the multi30k config's steps, beside PyTorch's and a large matrix product."""
+    config = configs.load("multi30k", overrides)
+    arch = _task(config).model.arch
+    batches = {"shaw": _batches(config, config.data.pack_length, STEPS)}
+    contenders = {"shaw": _trainer(config, batches["shaw"])}
+    if pytorch := _pytorch(arch):
+        # nn.Transformer has no segments, but new shapes cost it nothing: give it many buckets.
+        batches[pytorch.NAME] = _batches(config, 0, STEPS)
+        contenders[pytorch.NAME] = pytorch.training(arch, batches[pytorch.NAME])
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    square = jnp.asarray(np.random.default_rng(0).random((side, side), np.float32), arch.dtype)
+    contenders[f"a matrix product of side {side}"] = Contender.compile(jnp.dot, square, square)
+
+    *rows, product = race(contenders, rules)
+    rows = _per_token(rows, list(map(_tokens, batches.values())))
+    for row, batch in zip(rows, batches.values(), strict=True):
+        if "seconds" in row and "seconds" in product:
+            peak = product["flops_per_second"] = 2 * side**3 / product["seconds"]
+            row["flops_per_second"] = useful_flops(arch, batch) / row["seconds"]
+            row["share_of_peak"] = row["flops_per_second"] / peak
+    # The batches differ, so only rates compare.
+    return [{k: v for k, v in row.items() if "ratio" not in k} for row in (*rows, product)]
+
+
+def decoding(overrides: dict[str, Any], rules: Rules) -> list[Row]:
+    """Times searches in which no sentence may end, so that all do the same number of steps."""
+    source = np.random.default_rng(0).integers(EOS + 1, 20, (SENTENCES, LENGTH), np.int32)
+    contenders = {}
+    for name, beam in (("shaw", 1), ("sinusoidal", 1), ("shaw", 4)):
+        task = _task(configs.load("multi30k", {**overrides, "position.scheme": name}))
+        search = functools.partial(
+            models.beam_search,
+            task.model,
+            bos=BOS,
+            eos=EOS,
+            max_length=LENGTH,
+            beam_size=beam,
+            banned=(EOS,),
+        )
+        variables = {"params": jax.jit(task.init)(jax.random.key(0))}
+        label = f"{name}, greedy" if beam == 1 else f"{name}, beam {beam}"
+        contenders[label] = Contender.compile(search, variables, models.Tokens(jnp.array(source)))
+    if pytorch := _pytorch(task.model.arch):
+        contenders[f"{pytorch.NAME}, greedy"] = pytorch.greedy(task.model.arch, source, LENGTH)
+    return _per_token(race(contenders, rules), [source.size] * len(contenders))
+
+
+def useful_flops(arch: models.Architecture, batches: Sequence[Batch]) -> int:
+    """Six for each weight that a real token meets. Padding and attention count for nothing."""
+    square, mlp = arch.features**2, 2 * arch.features * arch.mlp_features
+    # Cross-attention projects the source twice and the target twice.
+    layers = arch.num_layers * (4 * square + 2 * square + mlp)
+    output = arch.features * arch.vocab_size
+    return 6 * (layers * _tokens(batches, "source") + (layers + output) * _tokens(batches))
+
+
+def _pytorch(arch: models.Architecture) -> Any:
+    """The module of peers, where they would do the same work as ours."""
+    alike = jax.default_backend() == "cpu" and arch.dtype == "float32"
+    if not (alike and importlib.util.find_spec("torch")):
+        return None
+    from relpos_jax.diagnostics.benchmark import pytorch
+
+    return pytorch
+
+
+def _task(config: ConfigDict) -> Translation:
+    task = Translation(config, epath.Path())
+    position = schemes.from_config(config.position.to_dict())
+    arch = models.Architecture(config.data.vocab_size, position, **config.model)
+    # Setting the model spares the task a vocabulary.
+    task.model = models.EncoderDecoder(arch)
+    return task
+
+
+def _batches(config: ConfigDict, pack_length: int, count: int) -> list[Batch]:
+    """Random sentences of 17 pieces on average, as in Multi30k."""
+    rng, data = np.random.default_rng(0), config.data
+    typical = rng.lognormal(np.log(16.5), 0.3, 10_000)
+    examples = {}
+    for name in ("source", "target"):
+        lengths = np.clip(typical * rng.lognormal(0, 0.12, len(typical)), 2, data.max_length)
+        examples[name] = Ragged.of(rng.integers(EOS + 1, data.vocab_size, int(n)) for n in lengths)
+    if pack_length:
+        buckets = layouts.packed(examples, data.batch_tokens, pack_length, seed=0)
+    else:
+        buckets = layouts.by_length(examples, data.batch_tokens, count=16)
+    shuffled = batching.ShuffledBatches(examples, buckets, seed=0)
+    return [shuffled[i] for i in range(count)]
+
+
+def _trainer(config: ConfigDict, batches: Sequence[Batch]) -> Contender:
+    """The trainer's own step on one device, with the copying of each batch to it."""
+    task, placement = _task(config), Jit(jax.devices()[:1])
+    state = jax.jit(functools.partial(initial_state, task, config))(jax.random.key(0))
+    state = placement.replicate(state)
+    rows = np.arange(len(batches[0]["source"]), dtype=np.int32)
+    jitted: Any = placement.compile(functools.partial(train_step, task, config))
+    program = jitted.lower(state, None, *placement.split((batches[0], rows))).compile()
+
+    def run() -> Any:
+        nonlocal state
+        for batch in batches:
+            state, _, metrics = program(state, None, *placement.split((batch, rows)))
+        return metrics
+
+    return Contender(run, temporary_bytes(program))
+
+
+def _tokens(batches: Sequence[Batch], side: str = "target") -> int:
+    return sum(int(np.count_nonzero(batch[f"{side}_segment_ids"])) for batch in batches)
+
+
+def _per_token(rows: list[Row], tokens: list[int]) -> list[Row]:
+    return [
+        row | ({"tokens_per_second": count / row["seconds"]} if "seconds" in row else {})
+        for row, count in zip(rows, tokens, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""The Linen and NNX layers, and what they share. They do no attention themselves."""
