@@ -1,0 +1,1 @@
+"""A run's folder: what it stores, what it was made from, and how older ones are read."""
