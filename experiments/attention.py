@@ -25,15 +25,15 @@ def main() -> None:
     if bool(args.runs) == bool(args.workdir) or (args.runs and (args.sweep or args.group)):
         parser.error("give either the folders of runs, or --workdir with --sweep and --group")
 
-    from relpos_jax.storage import remote
+    from relpos_jax.storage import outputs
     from relpos_jax.studies import attention_report, collection
 
     named: list[attention_report.Named] = [(folder, folder) for folder in args.runs]
     if args.workdir:
         sweeps = collection.find([args.workdir], args.sweep)
         named = attention_report.of_group(sweeps, args.workdir, args.group)
-    with remote.writing_to(args.output) as local:
-        table = attention_report.write(named, local, args.examples, args.unseen)
+    with outputs.replacing(args.output, ["attention.json"]) as drafts:
+        table = attention_report.write(named, drafts, args.examples, args.unseen)
     print(f"Distance from the first row:\n\n{table}")
     print(f"\nWrote {os.path.join(args.output, 'attention.json')}")
 

@@ -18,8 +18,8 @@ Run it on an idle machine.
 """
 
 import argparse
+import os
 import re
-from pathlib import Path
 
 from relpos_jax import cli
 from relpos_jax.cli import words
@@ -41,7 +41,7 @@ def main() -> None:
         text = f"{description} (default: {default})"
         parser.add_argument(f"--{name}", default=default, help=text, **options)  # type: ignore[arg-type]
 
-    flag("output", "runs/benchmark", "the folder for the files", type=Path, metavar="DIR")
+    flag("output", "runs/benchmark", "the folder for the files", metavar="DIR")
     flag("suites", ",".join(SUITES), "which to run", type=words)
     lengths = "128x32x4x32,32x128x8x64,4x512x8x64,1x2048x8x64"
     flag("shapes", lengths, "each BATCHxLENGTHxHEADSxWIDTH", type=shapes)
@@ -59,6 +59,7 @@ def main() -> None:
     from relpos_jax.core.backends import IMPLEMENTATIONS
     from relpos_jax.diagnostics.benchmark import cases, race, report
     from relpos_jax.errors import InputError, checks
+    from relpos_jax.storage import outputs
 
     for suite in args.suites:
         checks.choice("--suites", suite, (*SUITES, "structure", "pretrained"))
@@ -72,16 +73,16 @@ def main() -> None:
         raise InputError(f"The benchmark sets {fixed[0]} itself; see --schemes and --dtype.")
     if not config.load("multi30k", overrides).data.pack_length:
         raise InputError("The benchmark trains on packed rows; give data.pack_length above 0.")
-    cli.make_output(args.output)
 
     rules = race.Rules(args.rounds, args.seconds, int(args.memory_limit * 2**30))
     done = []
     chosen = args.suites, args.shapes, args.schemes, args.implementations, args.dtype
-    for case in cases.cases(*chosen, overrides, rules, args.model):
-        done.append(case.run())
-        report.write(done, args.output)
-        print(report.table(done[-1]), end="\n\n", flush=True)
-    print(f"Wrote {args.output / 'report.md'}")
+    with outputs.replacing(args.output, ["results.json", "report.md"]) as drafts:
+        for case in cases.cases(*chosen, overrides, rules, args.model):
+            done.append(case.run())
+            report.write(done, drafts)
+            print(report.table(done[-1]), end="\n\n", flush=True)
+    print(f"Wrote {os.path.join(args.output, 'report.md')}")
 
 
 if __name__ == "__main__":

@@ -15,8 +15,6 @@ The sliding context moves on by --stride tokens at a time.
 """
 
 import argparse
-import shutil
-from pathlib import Path
 
 from relpos_jax import cli
 
@@ -30,7 +28,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", required=True, help="a Hugging Face name or folder, or a language model's run")
     add("--text", metavar="FILE", help="a long text; without one, only passkeys are measured")
-    add("--output", required=True, type=Path, metavar="FILE.json", help="where to write")
+    add("--output", required=True, metavar="FILE.json", help="where to write")
     add("--lengths", type=cli.integers, metavar="N,N", help="(default: as trained, and twice that)")
     add("--methods", type=cli.words, metavar="A,B", help="(default: all that the model can take)")
     add("--train_length", type=int, metavar="N", help="(default: what the model's files say)")
@@ -41,24 +39,21 @@ def parse() -> argparse.Namespace:
     add("--seed", type=int, default=0, metavar="N", help="for drawing the keys (default: 0)")
     add("--dtype", default="float32", choices=("float32", "bfloat16"), help="(default: float32)")
     add("--encoding", default="utf-8", help="of --text, unless it has a byte-order mark")
-    args = parser.parse_args()
-    cli.check_measurement_output(parser, args.output, args.text)
-    return args
+    return parser.parse_args()
 
 
 def main() -> None:
     flags = vars(parse())
     model, text, output = map(flags.pop, ("model", "text", "output"))
 
-    from relpos_jax.studies import measurement
+    from relpos_jax.storage import outputs
     from relpos_jax.studies.context import report, study
 
-    scratch = output.with_name(f".{output.name}.passes")
-    results = study.measure(model, text, study.Settings(**flags), scratch)
-    print(
-        measurement.write(results, lambda: (report.markdown(results), report.plot(results)), output)
-    )
-    shutil.rmtree(scratch)
+    with outputs.replacing_json(output, [".md", ".png"], [text]) as draft:
+        passes = outputs.workplace(output) / "passes"
+        results = study.measure(model, text, study.Settings(**flags), passes)
+        tables = report.write(results, draft)
+    print(tables)
     print(f"\nWrote {output}, and its .md and .png")
 
 

@@ -6,8 +6,6 @@ It searches each sum for a wrong digit, and stops at the first length where ever
 error that it finds is real, but it may miss one. `relpos evaluate` checks every digit.
 """
 
-from pathlib import Path
-
 from relpos_jax import cli
 
 
@@ -17,17 +15,17 @@ def main() -> None:
     add("--workdir", required=True, metavar="DIR", help="a finished run's folder")
     add("--digits", required=True, type=cli.integers, metavar="1000,10000", help="of each operand")
     add("--examples", type=int, default=10, metavar="N", help="sums of each length (default: 10)")
-    add("--output", required=True, type=Path, metavar="FILE.json", help="each sum's worst digit")
+    add("--output", required=True, metavar="FILE.json", help="each sum's worst digit")
     args = parser.parse_args()
-    cli.check_measurement_output(parser, args.output, None)
-    if Path(args.workdir).expanduser().resolve() in args.output.resolve().parents:
-        parser.error("--output is in the run's folder, which is left as it is; give another place")
 
     from relpos_jax import training
+    from relpos_jax.storage import outputs
     from relpos_jax.studies.long_sums import search
 
-    run = training.open_run(args.workdir)
-    print(search.write(run, args.digits, args.examples, args.output, args.workdir))
+    with outputs.replacing_json(args.output) as draft:
+        run = training.open_run(args.workdir)
+        table = search.write(run, args.digits, args.examples, draft, args.workdir)
+    print(table)
     print(f"\nWrote {args.output}")
 
 

@@ -27,7 +27,7 @@ def parse() -> argparse.Namespace:
     add("--model", required=True, help="a Hugging Face name or folder, or a language model's run")
     add("--task", default="blimp", choices=TASKS, metavar="TASK", help="(default: blimp)")
     add("--shifts", type=cli.integers, metavar="K,K,...", help="(default: 0,100,200,300)")
-    add("--output", required=True, type=Path, metavar="FILE.json", help="where to write")
+    add("--output", required=True, metavar="FILE.json", help="where to write")
     add("--limit", type=int, metavar="N", help="only the first N examples of each file")
     add("--all_tokens", action="store_true", help="shift the first token too")
     add(
@@ -44,8 +44,7 @@ def parse() -> argparse.Namespace:
     add("--encoding", default="utf-8", help="of --data, unless it has a byte-order mark")
     add("--compare", nargs="+", default=[], type=Path, metavar="FILE.json", help="show these too")
     args = parser.parse_args()
-    cli.check_measurement_output(parser, args.output, args.data)
-    names = [path.stem for path in (args.output, *args.compare)]
+    names = [Path(path).stem for path in (args.output, *args.compare)]
     if len(set(names)) < len(names):
         parser.error("--output and --compare name the curves; give each file a different name")
     return args
@@ -57,9 +56,13 @@ def main() -> None:
         flags.pop, ("task", "model", "shifts", "compare", "output")
     )
 
+    from relpos_jax.storage import outputs
     from relpos_jax.studies.phase_shift import report, study
 
-    print(report.write(*study.measure(task, model, at, study.Settings(**flags), compare), output))
+    with outputs.replacing_json(output, [".md", ".png"], [flags["data"], *compare]) as draft:
+        results, others = study.measure(task, model, at, study.Settings(**flags), compare)
+        tables = report.write(results, others, draft)
+    print(tables)
     print(f"\nWrote {output}, and its .md and .png")
 
 

@@ -21,7 +21,10 @@ def main() -> None:
     args = parser.parse_args()
 
     from relpos_jax.data import wmt
+    from relpos_jax.storage import outputs, paths
 
+    if args.data_dir and not paths.is_remote(args.data_dir):  # `prepare` refuses a URL.
+        outputs.check_outside_runs(args.data_dir)
     print(f"Ready: {wmt.prepare(args.language, args.data_dir)}")
 
 

@@ -16,7 +16,11 @@ def main() -> None:
         help="a sweep's folder, local or gs://; or the folders of runs, or one that holds them",
     )
     add("--sweep", metavar="NAME", help="which of the folder's sweeps (default: all)")
-    add("--output", metavar="DIR", help="where to write (default: the workdir)")
+    add(
+        "--output",
+        metavar="DIR",
+        help="the folder for the files (default: the workdir; for one run, DIR.report)",
+    )
     add("--metric", metavar="NAME", help="of results.json (default: the task's main score)")
     add("--scores", metavar="FILE.json", help="of `relpos evaluate`, in place of the runs' own")
     args = parser.parse_args()
@@ -25,14 +29,15 @@ def main() -> None:
 
     import jax
 
-    from relpos_jax.storage import remote
+    from relpos_jax.storage import outputs, paths
     from relpos_jax.studies import collection, report, rescoring
 
     jax.config.update("jax_platforms", "cpu")  # The sweep may still be using the chips.
-    sweeps, output = collection.find(args.workdir, args.sweep), args.output or args.workdir[0]
+    sweeps, first = collection.find(args.workdir, args.sweep), paths.resolved(args.workdir[0])
+    output = args.output or (f"{first}.report" if collection.is_run(first) else args.workdir[0])
     scores = rescoring.Scores.read(args.scores) if args.scores else None
-    with remote.writing_to(output) as local:
-        print(report.write(sweeps, args.workdir[0], local, args.metric, scores))
+    with outputs.replacing(output, ["report.md", "results.csv"], [args.scores]) as drafts:
+        print(report.write(sweeps, args.workdir[0], drafts, args.metric, scores))
     print(f"\nWrote {os.path.join(output, 'report.md')}")
 
 

@@ -28,7 +28,7 @@ def main() -> None:
     from etils import epath
 
     from relpos_jax import config
-    from relpos_jax.storage import paths, remote
+    from relpos_jax.storage import outputs, paths, remote
     from relpos_jax.sweeps import cloud, launch, plan
 
     jax.config.update("jax_platforms", "cpu")
@@ -47,6 +47,7 @@ def main() -> None:
         print(tpu.script(jobs))
         return
     remote.connect(workdir)
+    outputs.check_outside_runs(workdir)
     sweep.save(workdir)
     todo = [job for job in jobs if job.state != "finished"]
     if failed := todo and tpu.run(todo):

@@ -7,6 +7,8 @@ arrive. The run's decoding settings can be changed, as in --config.decode.beam_s
 """
 
 import inspect
+import os
+import stat
 import sys
 
 from relpos_jax import cli
@@ -15,6 +17,12 @@ from relpos_jax.errors import InputError
 NAME = "standard input"
 # Enough to fill several batches with sentences of like length.
 LINES_AT_ONCE = 256
+
+
+def is_one_file() -> bool:
+    """As after `< FILE >> FILE`, where each translation would be translated again for ever."""
+    source = os.fstat(0)
+    return stat.S_ISREG(source.st_mode) and os.path.samestat(source, os.fstat(1))
 
 
 def main() -> None:
@@ -29,6 +37,8 @@ def main() -> None:
     for field in overrides:
         if not field.startswith("decode."):
             parser.error(f"{field} was fixed by training; only --config.decode.* can be changed")
+    if is_one_file():
+        parser.error("the input and the output are one file; send the output to another")
 
     from relpos_jax import config, training
     from relpos_jax.data import text

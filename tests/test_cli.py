@@ -1,4 +1,5 @@
 import platform
+import re
 import subprocess
 import sys
 
@@ -7,8 +8,6 @@ import pytest
 from relpos_jax import cli
 from relpos_jax.storage import bundled
 from tests.training import stand_in
-
-RELPOS = "from relpos_jax.cli import main; main()"
 
 
 def python(*arguments):
@@ -34,16 +33,28 @@ def test_an_override_needs_a_value(monkeypatch, capsys, line):
     assert "--config.a needs a value" in capsys.readouterr().err
 
 
-def test_relpos_lists_the_commands():
-    assert "train Trains a model" in " ".join(python("-c", RELPOS, "--help").stdout.split())
+def test_relpos_lists_the_commands(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["relpos", "--help"])
+    with pytest.raises(SystemExit):
+        cli.main()
+    assert "train Trains a model" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("name", bundled.files("experiments"))
-def test_help_does_not_import_jax(name):
-    done = python("-X", "importtime", "-c", RELPOS, name, "--help")
-    assert done.stdout.startswith(f"usage: relpos {name}")
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "relpos_jax.cli" in imported and "jax" not in imported
+EVERY_HELP = """
+import contextlib, sys
+from relpos_jax import cli
+
+for name in sys.argv[1:]:
+    sys.argv = ["relpos", name, "--help"]
+    with contextlib.suppress(SystemExit):
+        cli.main()
+    assert "jax" not in sys.modules, name
+"""
+
+
+def test_help_does_not_import_jax():
+    names = list(bundled.files("experiments"))
+    assert re.findall(r"usage: relpos (\w+)", python("-c", EVERY_HELP, *names).stdout) == names
 
 
 PAGE_FAULTS = """
@@ -87,17 +98,29 @@ def test_commands_keep_compiled_programs_in_the_users_cache(monkeypatch, tmp_pat
     ("statement", "ending"),
     [
         (f"Path('gs://{stand_in.BUCKET}/file').unlink()", "this machine's access, then run"),
-        ("Path('/dev/full').write_text('text')", "Make room on the disk, then run"),
+        (f"Path('gs://{stand_in.BUCKET}/file').read_text()", "this machine's access, then run"),
+        ("print('text')", "Make room on the disk, then run"),
         ("Path('/no/such').read_text()", None),
     ],
-    ids=["bucket", "full disk", "bug"],
+    ids=["bad request", "forbidden", "full disk", "bug"],
 )
 def test_failing_storage_gives_a_remedy_and_only_a_bug_a_traceback(monkeypatch, statement, ending):
     stand_in.empty_bucket()
-    stand_in.put("file", b"")
-    monkeypatch.setattr(stand_in, "refuses", lambda action, name: action == "delete")
-    imports = "from etils.epath import Path; from relpos_jax import cli"
-    with pytest.raises(subprocess.CalledProcessError) as failure:
-        python("-c", f"{imports}; cli.run(lambda: {statement})")
-    assert ("Traceback" in failure.value.stderr) == (ending is None)
-    assert (ending or "FileNotFoundError") in failure.value.stderr
+    stand_in.put("file", b"text")
+    monkeypatch.setattr(stand_in, "refuses", lambda action, name: True)
+    code = f"from etils.epath import Path; from relpos_jax import cli; cli.run(lambda: {statement})"
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-c", code], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert done.returncode == 1 and (ending or "FileNotFoundError") in done.stderr
+    assert done.stderr.startswith("error:" if ending else "Traceback")
+    assert not ending or done.stderr.endswith("again.\n")
+
+
+def test_translate_refuses_to_append_to_its_input(tmp_path):
+    (file := tmp_path / "lines").write_text("a line\n")
+    line = [sys.executable, "-m", "experiments.translate", f"--workdir={tmp_path}"]
+    with file.open() as source, file.open("a") as target:
+        done = subprocess.run(line, stdin=source, stdout=target, stderr=subprocess.PIPE, text=True)
+    assert "the input and the output are one file" in done.stderr

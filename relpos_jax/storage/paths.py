@@ -1,6 +1,7 @@
 """Paths on this machine or in cloud storage, whose failures become short messages."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 
@@ -18,6 +19,16 @@ def cache() -> epath.Path:
 def is_remote(path: epath.PathLike) -> bool:
     """Says whether `path` is a URL, such as a `gs://` one."""
     return "://" in os.fspath(path)
+
+
+def resolved(path: epath.PathLike) -> epath.Path:
+    """Returns a local path as an absolute one without links, and a remote one as it is."""
+    return epath.Path(path if is_remote(path) else os.path.realpath(os.path.expanduser(path)))
+
+
+def is_full(error: BaseException) -> bool:
+    """Says whether a write has failed for a full disk, a quota or a limit on a file's size."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def exists(path: epath.Path) -> bool:

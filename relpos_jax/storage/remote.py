@@ -5,11 +5,9 @@ local files, and this module copies those.
 """
 
 import contextlib
-import errno
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from etils import epath
@@ -20,10 +18,6 @@ from relpos_jax.storage import paths
 
 # orbax's mark of a whole checkpoint. It arrives last and leaves first.
 MARK = "commit_success.txt"
-_UNWRITABLE = {
-    *(errno.EACCES, errno.EPERM, errno.EROFS),
-    *(errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.EISDIR),
-}
 _ADVICE = (
     "Check that the place exists, and that this machine may use it "
     "(gcloud auth application-default login), then run the same command again."
@@ -43,7 +37,7 @@ def connect(path: epath.Path) -> None:
 
 def write(path: epath.Path, content: bytes) -> None:
     with failing_as(RunError, "write to", path):
-        _to_the_end(path.write_bytes, content)
+        to_the_end(path.write_bytes, content)
 
 
 def files(path: epath.Path) -> Iterator[epath.Path]:
@@ -61,7 +55,7 @@ def upload(source: epath.Path, target: epath.Path) -> None:
     with failing_as(RunError, "write to", target):
         for file in sorted(files(source), key=lambda file: file.name == MARK):
             twin = target.joinpath(*file.parts[len(source.parts) :])
-            _to_the_end(file.copy, twin, overwrite=True)
+            to_the_end(file.copy, twin, overwrite=True)
 
 
 def download(source: epath.Path, target: epath.Path) -> None:
@@ -96,8 +90,8 @@ def local(path: epath.Path) -> Iterator[epath.Path]:
         yield twin
 
 
-def _to_the_end(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Writes in a thread, which no signal unwinds: closing an upload stores the part it has."""
+def to_the_end(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Calls in a thread, which no signal unwinds: closing an upload stores the part it has."""
     with ThreadPoolExecutor(1, "upload") as thread:
         thread.submit(function, *args, **kwargs).result()
 
@@ -108,23 +102,3 @@ def failing_as(kind: type[Exception], verb: str, path: epath.Path) -> Iterator[N
         yield
     except Exception as error:  # gcsfs, aiohttp and google-auth raise many kinds
         raise kind(f"Cannot {verb} {path}: {type(error).__name__}: {error}\n{_ADVICE}") from error
-
-
-@contextlib.contextmanager
-def writing_to(output: epath.PathLike) -> Iterator[Path]:
-    """Gives a local folder whose files end up in `output`, which may be new or remote."""
-    if paths.is_remote(path := paths.locate(output)):
-        with tempfile.TemporaryDirectory() as staging:
-            yield Path(staging)
-            upload(epath.Path(staging), path)
-        return
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        yield Path(path)
-    except OSError as error:
-        if error.errno not in _UNWRITABLE:
-            raise
-        raise InputError(
-            f"Cannot use {error.filename}: {error.strerror}. Set --output to a place that you may "
-            "write to."
-        ) from None

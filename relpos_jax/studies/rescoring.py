@@ -8,13 +8,17 @@ from typing import Any
 from etils import epath
 
 from relpos_jax import training
+from relpos_jax.config import flatten
 from relpos_jax.errors import InputError
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import finished, paths, remote, versioned
+from relpos_jax.storage.outputs import replacing_json
 from relpos_jax.studies import collection
 from relpos_jax.sweeps.plan import run_folder
 
 logger = logging.getLogger(__name__)
+
+_OUTPUTS = ".outputs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Scores:
 
     def outputs(self, run: epath.Path) -> epath.Path:
         """Returns the folder of the files behind a run's scores."""
-        folder = self.path.with_suffix(".outputs")
+        folder = self.path.with_suffix(_OUTPUTS)
         return folder if self.is_of_one_run else folder / _name(run)
 
     def of(self, run: epath.Path, stored: dict[str, Any]) -> dict[str, Any]:
@@ -54,26 +58,30 @@ class Scores:
 
 
 def write(
-    workdir: epath.PathLike, sweep: str | None, overrides: Mapping[str, Any], output: epath.PathLike
+    workdir: epath.PathLike,
+    sweep: str | None,
+    overrides: Mapping[str, Any],
+    output: epath.PathLike,
 ) -> Iterator[tuple[str, training.Run]]:
     """Scores a run, or each finished one of a sweep, and yields it with its title."""
-    folder, path = Folder(workdir).path, Folder(output).path
+    folder = Folder(workdir).path
     remote.connect(folder)
-    scores = Scores(path, dict(overrides), {}, collection.is_run(folder))
-    titles = {folder: ""} if scores.is_of_one_run else _finished_runs(folder, sweep)
-    _check_output(path, list(titles))
-    for run_path, title in titles.items():
-        # At once, so that a place that cannot be written to costs no scoring.
-        with remote.writing_to(scores.outputs(run_path)) as outputs:
-            run = training.evaluate(run_path, overrides, outputs=outputs)
-        scores.results[_name(run_path)] = run.results
-        if scores.is_of_one_run:
+    is_of_one_run = collection.is_run(folder)
+    titles = {folder: ""} if is_of_one_run else _finished_runs(folder, sweep)
+    # Any text in a config may name a file.
+    configs = [overrides, *(flatten(finished.record(run)) for run in titles)]
+    inputs = [*titles, *(x for config in configs for x in config.values() if isinstance(x, str))]
+    with replacing_json(output, [_OUTPUTS], inputs) as draft:
+        scores = Scores(epath.Path(draft), dict(overrides), {}, is_of_one_run)
+        for path, title in titles.items():
+            run = training.evaluate(path, overrides, outputs=scores.outputs(path))
+            scores.results[_name(path)] = run.results
+            yield title, run
+        if is_of_one_run:
             content = {**run.results, "evaluated": {"run": _name(folder), "overrides": overrides}}
         else:
             content = {"evaluated": {"overrides": overrides}, "runs": scores.results}
-        with remote.writing_to(path.parent) as local:
-            versioned.write(local / path.name, content)
-        yield title, run
+        versioned.write(draft, content)
 
 
 def _finished_runs(workdir: epath.Path, name: str | None) -> dict[epath.Path, str]:
@@ -89,13 +97,6 @@ def _finished_runs(workdir: epath.Path, name: str | None) -> dict[epath.Path, st
     if len(done) < len(titles):
         logger.warning("warning: only %d of %d runs have finished.", len(done), len(titles))
     return done
-
-
-def _check_output(path: epath.Path, runs: list[epath.Path]) -> None:
-    if path.suffix != ".json" or path.is_dir():
-        raise InputError(f"--output is {path}. Give the name of a file that ends in .json.")
-    if inside := [run for run in runs if run in path.parents]:
-        raise InputError(f"--output is in {inside[0]}, which is left as it is. Give another place.")
 
 
 def _name(run: epath.Path) -> str:

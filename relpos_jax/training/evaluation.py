@@ -15,6 +15,7 @@ from relpos_jax.runs import provenance
 from relpos_jax.runs.folder import Folder, config_of
 from relpos_jax.schemes import modules
 from relpos_jax.storage import remote, trees
+from relpos_jax.storage.outputs import replacing
 from relpos_jax.training import runs, workspace
 
 logger = logging.getLogger(__name__)
@@ -72,10 +73,9 @@ def evaluate(
         if name in _OF_TRAINING or ("valid" not in splits and name.startswith("valid_"))
     }
     if outputs is not None:
-        for file in list(remote.files(task.folder)):
-            if os.path.getmtime(file):
-                with remote.writing_to(outputs) as local:
-                    remote.copy(file, epath.Path(local / file.relative_to(task.folder)))
+        with replacing(outputs, ["outputs"]) as drafts:
+            for file in filter(os.path.getmtime, remote.files(task.folder)):
+                remote.copy(file, epath.Path(drafts / file.relative_to(task.folder)))
     return runs.Run(config, task, params, parallel, {**kept, **scores, provenance.KEY: made_from})
 
 

@@ -105,7 +105,7 @@ def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(workdir,
 
 @pytest.mark.slow
 def test_the_runs_own_files_are_spared(workdir):
-    assert "--output is in the run's folder" in command(workdir, workdir / "results.json").stderr
+    assert "is a run's folder" in command(workdir, workdir / "results.json").stderr
 
 
 @pytest.mark.parametrize(

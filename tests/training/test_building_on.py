@@ -89,7 +89,7 @@ def test_the_command_needs_only_the_run_and_the_new_pairs():
     assert len(list(Path("new/other.outputs").iterdir())) == 3
     for flag, message in {
         "--output=runs/translation/results.json": "left as it is",
-        "--output=other.csv/a.json": "a place that you may write to",
+        "--output=other.csv/a.json": "cannot be written",
         "--config.model.features=4": "no say in scoring",
         "--config.data.vocab_size=4": r"You can set .*decode\.\*",
     }.items():

@@ -1,5 +1,6 @@
 """The study's tables and its plot."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from relpos_jax.metrics import tables
+from relpos_jax.studies import measurement
 from relpos_jax.studies.context import methods
 from relpos_jax.studies.context.study import SLIDING, Row
 from relpos_jax.studies.figures import colour
@@ -14,7 +16,12 @@ from relpos_jax.studies.figures import colour
 Results = dict[str, Any]
 
 
-def markdown(results: Results) -> str:
+def write(results: Results, output: Path) -> str:
+    """Writes `output` and, beside it, its .md and .png. Returns the tables."""
+    return measurement.write(results, lambda: (_markdown(results), _plot(results)), output)
+
+
+def _markdown(results: Results) -> str:
     settings = results["settings"]
     trained, longest = settings["train_length"], max(settings["lengths"])
     parts = [f"# Context: {tables.plain(results['model'])}, trained on {trained:,} tokens"]
@@ -66,7 +73,7 @@ def _by_position(row: Row, trained: int) -> dict[str, str]:
     return cells
 
 
-def plot(results: Results) -> Figure:
+def _plot(results: Results) -> Figure:
     panels = [draw for name, draw in (("losses", _curves), ("passkeys", _grid)) if results[name]]
     figure = Figure((6.5 * len(panels), 4), layout="constrained")
     for axes, draw in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):

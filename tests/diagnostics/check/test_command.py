@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax import cli
 from relpos_jax.core import backends
 from relpos_jax.diagnostics.check import calls, findings, machine, resuming
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, RunError
 from relpos_jax.storage import bundled
 from relpos_jax.training import loop
 
@@ -36,7 +35,7 @@ def check(tmp_path, monkeypatch):
         error = None
         try:
             runpy.run_path(str(bundled.files("experiments")["check"]))["main"]()
-        except cli.RunError as raised:  # `cli.run` exits with status 1 on these.
+        except RunError as raised:  # `cli.run` exits with status 1 on these.
             error = str(raised)
         results = json.loads((tmp_path / "results.json").read_text())
         return error, results, (tmp_path / "report.md").read_text()

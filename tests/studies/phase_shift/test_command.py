@@ -67,12 +67,6 @@ def test_the_command_names_every_prompting_task():
     assert COMMAND["PROMPTED"] == tuple(prompts.TASKS)
 
 
-def test_the_input_is_never_overwritten(run, capsys):
-    with pytest.raises(SystemExit):
-        run("--model tiny --data out/a.md")
-    assert "would overwrite out/a.md" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("highest", [2e3, 2e6])
 def test_perplexities_are_plotted_with_plain_numbers(highest):
     rows = [

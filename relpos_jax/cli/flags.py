@@ -1,0 +1,67 @@
+"""The parser, and the flags that several commands have."""
+
+import argparse
+import re
+import sys
+
+from relpos_jax.storage import bundled
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """Returns a parser whose help keeps the line breaks of `description`."""
+    return argparse.ArgumentParser(
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
+def part(text: str) -> tuple[int, int]:
+    """Parses a flag's value `I/N`."""
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 0 to N-1")
+    return int(match[1]), int(match[2])
+
+
+def words(text: str) -> list[str]:
+    """Parses a flag's value `a,b,c`."""
+    return text.split(",")
+
+
+def integers(text: str) -> list[int]:
+    """Parses a flag's value `1,2,3`."""
+    return [int(word) for word in text.split(",")]
+
+
+def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that choose a sweep's runs: `--config`, `--seeds` and `--shard`."""
+
+    def shard(text: str) -> slice:
+        index, count = part(text)
+        return slice(index, None, count)
+
+    names = ", ".join(name for name in bundled.files("configs") if name.startswith("sweeps/"))
+    add = parser.add_argument
+    add("--config", required=True, metavar="FILE", help=f"a sweep file, or one of: {names}")
+    add("--seeds", type=integers, metavar="0,1,2", help="in place of the file's SEEDS")
+    add("--shard", type=shard, default="0/1", metavar="I/N", help="only part I, from 0, of N")
+
+
+def parse_with_overrides(
+    parser: argparse.ArgumentParser,
+) -> tuple[argparse.Namespace, dict[str, str]]:
+    """Parses the command line, and returns its `--config.a.b=value` flags as `{"a.b": "value"}`."""
+    overrides, others = {}, []
+    words = iter(sys.argv[1:])
+    for word in words:
+        if not word.startswith("--config."):
+            others.append(word)
+            continue
+        name, equals, value = word.removeprefix("--config.").partition("=")
+        if not equals:
+            value = next(words, "--")
+            if value.startswith("--"):
+                parser.error(f"{word} needs a value, as in {word}=VALUE")
+        overrides[name] = value
+    return parser.parse_args(others), overrides
