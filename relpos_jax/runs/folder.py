@@ -17,12 +17,11 @@ from relpos_jax import tasks
 from relpos_jax.config import RECORD_FIELDS, defaults, flatten
 from relpos_jax.data import record as data_record
 from relpos_jax.errors import InputError, RunError
+from relpos_jax.runs import provenance, software
 from relpos_jax.schemes import modules
 from relpos_jax.schemes.table import all_parts
 from relpos_jax.storage import atomic, finished, paths, remote, trees, versioned
 from relpos_jax.tasks.base import Task
-from relpos_jax.runs import provenance
-from relpos_jax.runs import software
 
 logger = logging.getLogger(__name__)
 

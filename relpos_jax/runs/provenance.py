@@ -9,9 +9,9 @@ from etils import epath
 from relpos_jax.data import record as data_record
 from relpos_jax.data.record import Fingerprint
 from relpos_jax.errors import InputError
+from relpos_jax.runs import own_code
 from relpos_jax.schemes.table import all_parts
 from relpos_jax.tasks.base import Task
-from relpos_jax.runs import own_code
 
 logger = logging.getLogger(__name__)
 
