@@ -29,6 +29,7 @@ docs: .venv/installed-docs
 	@echo Open build/site/docs/index.html
 
 reference: .venv/installed-docs
+	$(BIN)/python -m docs.site.results
 	$(BIN)/python -m docs.site.reference
 
 .venv/installed-docs: .venv/installed docs/site/requirements.txt

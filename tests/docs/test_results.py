@@ -4,15 +4,17 @@ import re
 
 import pytest
 
-from tests.docs import figures
+from docs.site import results
 from tests.docs.pages import FENCE, ROOT
 
-PAGES = sorted(ROOT.glob("docs/results/*.md"))
 # A number with a decimal point or a percent sign, other than a version or a paper's number.
 FIGURE = re.compile(r"(?<![\d.])(?<!arXiv )\d+(?:\.\d+(?!\d|\.\d)%?|%)")
+# Any number that is no part of a name, such as T5 or pythia-70m.
+NUMBER = re.compile(r"(?<![\w.,])(?<![a-zA-Z]-)\d+(?:[.,]\d+)*%?")
+LINK = re.compile(r"\]\((\S+?)(?:#\S*)?\)")
 NOT_MEASURED_HERE = {
-    "translation": "41.02 2.6 0.1 3.5 4.5 26.5 26.8 38.2 38.7 12.5 25.5 25.8 25.9 25.3",
-    "length": "0.69 0.55 0.50 0.22 0.33 0.1 6% 80% 77%",
+    "translation": "41.02 2.6 0.1 3.5 4.5",
+    "length": "0.1 6% 80% 77%",
     "addition": "0.1",
     "phase_shift": "0.8",
     "pretrained": "0.1 0.9 11.41",
@@ -20,36 +22,50 @@ NOT_MEASURED_HERE = {
 """Published scores, and settings."""
 
 
-def unheld(page, held):
-    """Returns the figures that are left once each of `held` has been found and taken out."""
-    page = " ".join(FENCE.sub("", page).split())
-    for quoted in held:
-        quoted = " ".join(quoted.split())
-        assert quoted in page, f"The files give {quoted!r}, which the page does not say."
-        page = page.replace(quoted, "|", 1)
-    return set(FIGURE.findall(page)) - {"95%"}
+def handwritten(page):
+    page = results.TABLE.sub(lambda table: table["start"].partition("\n")[2], page)
+    return set(FIGURE.findall(FENCE.sub("", results.PHRASE.sub("", page)))) - {"95%"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_a_page_says_what_the_files_say_and_no_more(page):
-    held = [figures.text(item) for function in figures.BY_PAGE[page.stem] for item in function()]
-    assert held
-    assert unheld(page.read_text(), held) == set(NOT_MEASURED_HERE.get(page.stem, "").split())
+@pytest.mark.parametrize("path", results.PAGES, ids=lambda path: path.stem)
+def test_a_page_says_what_the_files_say_and_no_more(path):
+    page = path.read_text()
+    assert page == results.filled(page), "Run `make reference`."
+    assert handwritten(page) == set(NOT_MEASURED_HERE.get(path.stem, "").split())
 
 
-def test_a_wrong_figure_and_a_stray_one_are_noticed():
-    assert unheld("| a | 1.50 |\nIt is 3% or 2.25, on JAX 0.10.2.", ["| a | 1.50 |"]) == {
-        "3%",
-        "2.25",
-    }
-    with pytest.raises(AssertionError, match="does not say"):
-        unheld("| a | 1.51 |", ["| a | 1.50 |"])
+def test_a_wrong_figure_is_mended_and_a_stray_one_noticed(tmp_path):
+    (tmp_path / "run.json").write_text('{"rows": [{"loss": 1.5}]}')
+    page = (
+        f"<!-- runs {tmp_path}/{{}} run rows.0.loss:.2f -->\n| Run | Loss |\n|---|---|\n"
+        f"| `run` | 9.99 |\n\nIt is <!-- value {tmp_path}/run rows.0.loss .2f -->9.99<!-- end -->,"
+        " not 3% or 2.25, on JAX 0.10.2."
+    )
+    assert results.filled(page) == page.replace("9.99", "1.50")
+    assert handwritten(page) == {"3%", "2.25"}
 
 
-def test_the_readme_repeats_only_figures_of_those_pages():
-    results = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
-    quoted = set(FIGURE.findall(results))
-    assert quoted and quoted <= {x for page in PAGES for x in FIGURE.findall(page.read_text())}
+def numbers(markdown):
+    """Those that a reader sees."""
+    return set(NUMBER.findall(re.sub(r"<!--.*?-->", "", LINK.sub("]", markdown))))
+
+
+def unsupported(claim):
+    linked = [ROOT / path for path in LINK.findall(claim) if path.endswith(".md")]
+    return numbers(claim).difference(*(numbers(path.read_text()) for path in linked))
+
+
+def test_each_result_in_the_readme_has_only_numbers_of_the_pages_that_it_links_to():
+    section = (ROOT / "README.md").read_text().partition("## Results")[2].partition("\n## ")[0]
+    claims = re.split(r"\n(?=- |\n)", section)
+    assert any(map(numbers, claims))
+    assert {claim: unsupported(claim) for claim in claims if unsupported(claim)} == {}
+
+
+def test_a_number_of_another_page_is_noticed():
+    claim = "pythia-70m reads [16,384 tokens](docs/results/{}.md#a-1), or 16,385."
+    assert unsupported(claim.format("pretrained")) == {"16,385"}
+    assert unsupported(claim.format("translation")) == {"16,384", "16,385"}
 
 
 def test_every_picture_is_shown_by_a_page_or_a_report():
