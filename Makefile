@@ -28,7 +28,9 @@ docs: .venv/installed-docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env --conf-dir docs/site . build/site
 	@echo Open build/site/docs/index.html
 
+# Updates the list of promised names, the reference, and the figures of the results pages.
 reference: .venv/installed-docs
+	$(BIN)/python -m tests.releases.surface $(SURFACE_FLAGS)
 	$(BIN)/python -m docs.site.results
 	$(BIN)/python -m docs.site.reference
 

@@ -26,11 +26,10 @@ _IN_SCHEME = {"share_layers", "initializer"}
 def python() -> Iterator[str]:
     yield "# Python"
     yield (
-        "Every public name, grouped by module. `rp` stands for `relpos_jax`. In shapes, b is the "
-        "batch, n a length, q the queries, k the keys, h the heads, d a head's width and r the "
-        "labels. An axis marked # may have size 1. Examples assume the imports of their module."
+        "The names that later releases keep, by module. `rp` stands for `relpos_jax`. In shapes, b "
+        "is the batch, n a length, q the queries, k the keys, h the heads, d a head's width and r "
+        "the labels. An axis marked # may have size 1. Examples assume the imports of their module."
     )
-    # A name's last line has its newest arguments.
     lines = {surface.subject(x): x for x in surface.listed() if x.startswith("relpos_jax.")}
     by_module: dict[str, dict[str, Any]] = {}
     first_names: dict[str, str] = {}
@@ -68,17 +67,16 @@ def _entry(name: str, found: Any, lines: dict[str, str]) -> Iterator[str]:
         signature = textwrap.fill(_short(lines[name]), 84, subsequent_indent="    ")
         yield f"```python\n{signature}\n```"
     yield docstrings.markdown(found.docstring.value)
-    members = found.members.items() if found.is_class else ()
-    plain = [x.removeprefix(f"{name}.") for x in lines if x.startswith(f"{name}.")]
-    for member_name, member in members:
-        is_public = not member_name.startswith("_") or member_name == "__call__"
-        if is_public and not member.is_alias and member.docstring:
-            label = _member(member)
+    listed = [x.removeprefix(f"{name}.") for x in lines if x.startswith(f"{name}.")]
+    arguments = re.findall(r"[(\s](\w+)[=,)]", lines[name])
+    for member_name, member in found.all_members.items() if found.is_class else ():
+        is_argument = member_name in arguments and not member.is_alias
+        if (member_name in listed or is_argument) and member.docstring:
             text = docstrings.markdown(member.docstring.value)
-            yield f"- `{label}`: {textwrap.indent(text, '  ').strip()}"
-            plain = [x for x in plain if x != member_name]
-    if others := [x for x in plain if not re.search(rf"[(\s]{x}[=,)]", lines[name])]:
-        yield f"It also has {docstrings.code(', '.join(others))}."
+            yield f"- `{_member(member)}`: {textwrap.indent(text, '  ').strip()}"
+            listed = [x for x in listed if x != member_name]
+    if listed:
+        yield f"It also has {docstrings.code(', '.join(listed))}."
 
 
 def _member(member: Any) -> str:

@@ -1,15 +1,21 @@
-"""Describes the public surface of the code at hand, in the lines of surface.txt.
+"""Keeps surface.txt, the list of what later releases keep working. `make reference` runs it.
 
-`python -m tests.releases.surface` prints the lines that the list lacks.
+It adds the commands, flags, bundled configs and config fields, the names of `relpos_jax` itself,
+and the other exported names and members that the handwritten manual shows. To promise any other
+name, write it on a line of the list. Only `--allow_breaks` takes a promise back.
 """
 
 import argparse
 import ast
-import dataclasses
+import functools
 import importlib
 import inspect
+import json
 import pkgutil
+import re
 import runpy
+import sys
+import typing
 from pathlib import Path
 from unittest import mock
 
@@ -18,8 +24,17 @@ import flax.linen
 import relpos_jax
 from relpos_jax import config, tasks
 from relpos_jax.storage import bundled
+from relpos_jax.tasks.base import Task
+from tests.docs.pages import FENCE, PAGES, ROOT
 
 LIST = Path(__file__).with_name("surface.txt")
+HEADER = """\
+# What later releases keep working. `make reference` updates it; surface.py says how.
+# A default of ... is no literal. A class without arguments here is not for users to construct.
+# A record's arguments are its attributes too. The values of config fields may improve.
+"""
+TO_SUBCLASS = (relpos_jax.Scheme, Task)
+"""Users need all their members."""
 
 
 def listed():
@@ -40,7 +55,8 @@ def resolve(name):
 
 
 def fields(owner):
-    return [f.name for f in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
+    """The attributes that a class and its bases declare, with or without a value."""
+    return [name for x in getattr(owner, "__mro__", ()) for name in inspect.get_annotations(x)]
 
 
 class _Default:
@@ -58,7 +74,12 @@ class _Default:
 
 
 def describe(name, value):
-    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+    is_type_alias = typing.get_origin(value) or value is typing.Any
+    if (
+        not callable(value)
+        or is_type_alias
+        or (inspect.isclass(value) and issubclass(value, Exception))
+    ):
         return name
     parameters = [
         p.replace(
@@ -69,18 +90,26 @@ def describe(name, value):
     return f"{name}{inspect.Signature(parameters)}"
 
 
-def with_members(name):
-    """The line of a name and, for a class, those of what it defines itself."""
-    value = resolve(name)
-    yield describe(name, value)
-    if inspect.isclass(value):
-        of_flax = {"setup", "replace"}
-        if hasattr(value, "init_with_output"):
-            of_flax |= {"name", "scope", *fields(flax.linen.MultiHeadAttention)}
-        for member in dict.fromkeys([*fields(value), *vars(value)]):
-            if member == "__call__" or not (member.startswith("_") or member in of_flax):
-                found = None if member in fields(value) else getattr(value, member)
-                yield describe(f"{name}.{member}", found)
+@functools.cache
+def shown():
+    """The words that the handwritten manual uses as code."""
+    pages = [page.read_text(encoding="utf-8") for page in PAGES]
+    code = [x["code"] for page in pages for x in FENCE.finditer(page) if x["tag"] == "python"]
+    code += [x for page in pages for x in re.findall(r"`(.+?)`", FENCE.sub("", page))]
+    cells = json.loads((ROOT / "docs/tutorial.ipynb").read_bytes())["cells"]
+    code += ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    return set(re.findall(r"\w+", re.sub(r"#.*", "", "\n".join(code))))
+
+
+def members(kind, promised):
+    """The public members of a class, less those that it has from Flax or from a promised base."""
+    bases = [x for x in kind.__mro__[1:] if x in promised]
+    ours = [x for x in kind.__mro__ if x.__module__.startswith("relpos_jax.")]
+    skipped = {"setup", "replace", *(name for x in bases for name in [*dir(x), *fields(x)])}
+    if issubclass(kind, flax.linen.Module):
+        skipped |= set(dir(flax.linen.Module))
+    names = dict.fromkeys(name for x in ours for name in [*inspect.get_annotations(x), *vars(x)])
+    return [x for x in names if x not in skipped and (x == "__call__" or x[0] != "_")]
 
 
 def exported():
@@ -124,17 +153,52 @@ def config_fields():
     sections = {"any": config.defaults().to_dict()}
     sections |= {name: tasks.find(name).defaults() for name in tasks.TASKS}
     for task, values in sections.items():
-        yield from (f"field {task} {name} = {x!r}" for name, x in config.flatten(values).items())
+        yield from (f"field {task} {name}" for name in config.flatten(values))
 
 
-def present():
-    python, seen = [], []
-    for name in exported():
-        # A second path to a class needs no lines for its members.
-        is_new = resolve(name) not in seen
-        python += with_members(name) if is_new else [describe(name, resolve(name))]
-        seen.append(resolve(name))
-    return [*python, *flags(), *config_fields()]
+def exists(name):
+    try:
+        resolve(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def python(lines):
+    """Today's line for each name that `lines` has, and for each that is to be added."""
+    old = {subject(x): x for x in lines if x.startswith("relpos_jax.") and exists(subject(x))}
+    values = {name: resolve(name) for name in old}
+    for name in sorted(exported(), key=lambda name: name.count(".")):
+        is_new = not any(resolve(name) is x for x in values.values())
+        if name.count(".") == 1 or (is_new and name.rpartition(".")[2] in shown()):
+            values[name] = resolve(name)
+    classes = {name: x for name, x in values.items() if inspect.isclass(x)}
+    bare = {name for name in classes if old.get(name) == name}
+    for name, kind in classes.items():
+        arguments = () if name in bare else re.findall(r"[( ](\w+)[=,)]", describe(name, kind))
+        for member in members(kind, list(classes.values())):
+            is_needed = kind in TO_SUBCLASS or member in {"__call__", *shown()}
+            if is_needed and member not in arguments:
+                values[f"{name}.{member}"] = resolve(f"{name}.{member}")
+    return [name if name in bare else describe(name, values[name]) for name in sorted(values)]
+
+
+def present(lines):
+    return [*python(lines), *flags(), *config_fields()]
+
+
+def breaks(promised, actual):
+    """Says how each of the lines `promised` is not kept by the lines `actual`."""
+    now = {subject(line): line for line in actual}
+    for line in promised:
+        name = subject(line)
+        if name not in now:
+            yield f"{name}: it is gone"
+        elif " = " in line and line != now[name]:
+            yield f"{name}: its default has changed"
+        elif line.startswith(f"{name}("):
+            why = breach(line, now[name]) if "(" in now[name] else "it can no longer be called"
+            yield from [f"{name}: {why}"] if why else []
 
 
 def breach(promised, actual):
@@ -164,11 +228,13 @@ def _parameters(signature):
     return found | {stars: (None, "") for stars, x in [("*", own.vararg), ("**", own.kwarg)] if x}
 
 
-def unlisted():
-    """A new argument needs a line too, beside the old one."""
-    known = set(listed())
-    return [line for line in present() if line not in known]
-
-
 if __name__ == "__main__":
-    print("\n".join(unlisted()))
+    updated = present(listed())
+    if broken := list(breaks(listed(), updated)):
+        print(*broken, sep="\n")
+        if "--allow_breaks" not in sys.argv:
+            sys.exit(
+                "Mend these. Or give users the step to take in CHANGELOG.md, and run "
+                "`make reference SURFACE_FLAGS=--allow_breaks`."
+            )
+    LIST.write_text(HEADER + "".join(f"{line}\n" for line in updated))

@@ -8,24 +8,13 @@ import pytest
 from tests.releases import surface
 
 
-def test_every_listed_name_takes_the_calls_that_it_took():
-    faults = []
-    for line in surface.listed():
-        if line.startswith("relpos_jax."):
-            name = surface.subject(line)
-            value = surface.resolve(name)
-            if "(" in line and (why := surface.breach(line, surface.describe(name, value))):
-                faults.append(f"{name}: {why}")
-    assert not faults
-
-
-def test_flags_and_fields_are_as_listed_and_nothing_is_unlisted():
+def test_the_list_is_kept_and_is_up_to_date():
     # In a process of its own, since other tests register schemes.
     code = (
-        "from tests.releases import surface as s\n"
-        "lost = {x for x in s.listed() if not x.startswith('relpos_jax.')} - set(s.present())\n"
-        "assert not lost, f'Changed or gone: {sorted(lost)}'\n"
-        "assert not s.unlisted(), f'Not in surface.txt: {s.unlisted()}'"
+        "from tests.releases.surface import *\n"
+        "now = present(listed())\n"
+        "assert not list(breaks(listed(), now)), list(breaks(listed(), now))\n"
+        "assert now == listed(), f'Run `make reference`: {set(now) ^ set(listed())}'"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -47,7 +36,17 @@ def test_a_breach_is_noticed(actual, why):
     assert surface.breach("f(a, b=1, *, c=2)", actual) == why
 
 
-def test_a_lost_name_is_noticed():
-    for name in ("relpos_jax.Shaw.lost", "relpos_jax.models.Lost"):
-        with pytest.raises(ImportError):
-            surface.resolve(name)
+def test_what_is_lost_or_changed_is_noticed():
+    lost = ["relpos_jax.Shaw.lost", "relpos_jax.models.Lost", "relpos_jax.lost.f", "field any lost"]
+    promised = [*lost, "relpos_jax.Shaw(reach)", "relpos train --x = 1"]
+    actual = [*surface.python(promised), "relpos train --x = 2"]
+    assert list(surface.breaks(promised, actual)) == [
+        *(f"{name}: it is gone" for name in lost),
+        "relpos_jax.Shaw: it has lost reach",
+        "relpos train --x: its default has changed",
+    ]
+
+
+def test_a_hook_is_listed_for_its_base_alone():
+    names = set(map(surface.subject, surface.python([])))
+    assert "relpos_jax.Scheme.init" in names and "relpos_jax.Shaw.init" not in names
