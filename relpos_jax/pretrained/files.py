@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
+import pathlib
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -83,10 +86,10 @@ class Files:
             raise InputError(f"{path} does not hold a JSON object. Copy it again.")
         return values
 
-    def weights(self) -> Lazy:
-        """Returns every stored array by name, from one file or from shards."""
+    def weight_files(self) -> list[epath.Path]:
+        """Returns the local paths of model.safetensors, or of its shards in order."""
         if path := self.find(_WEIGHTS):
-            return _arrays(path)
+            return [path]
         index = self.json(f"{_WEIGHTS}.index.json")
         if index is None:
             raise InputError(
@@ -97,14 +100,39 @@ class Files:
         shards = index.get("weight_map")
         if not isinstance(shards, dict):
             raise InputError(f"The index of {self.name} has no weight_map. Copy it again.")
-        readers = {}
+        found = []
         for shard in sorted(set(map(str, shards.values()))):
             if (path := self.find(shard)) is None:
                 raise InputError(
                     f"{self.name} lacks {shard}, which its index lists. Copy it again."
                 )
+            found.append(path)
+        return found
+
+    def weights(self) -> Lazy:
+        """Returns every stored array by name, from one file or from shards."""
+        readers = {}
+        for path in self.weight_files():
             readers.update(_arrays(path).readers)
         return Lazy(readers)
+
+
+def weights_sha256(name: epath.PathLike) -> str:
+    """Returns the SHA-256 of the weights that `load(name)` reads, from a folder or the hub alike.
+
+    It is the hash of model.safetensors, or for shards, the hash of their hashes.
+    """
+    hashes = [_sha256(path) for path in Files(name).weight_files()]
+    return hashes[0] if len(hashes) == 1 else hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+
+def _sha256(path: epath.Path) -> str:
+    # The hub's cache links each large file to a blob that is named by its hash.
+    blob = pathlib.Path(os.path.realpath(path))
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def _arrays(path: epath.Path) -> Lazy:
