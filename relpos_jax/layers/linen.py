@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from relpos_jax.errors import InputError
 from relpos_jax.layers import multihead
+from relpos_jax.layers.positioning import Positioning, head_dim, kv_heads
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.nope import NoPE
 
@@ -62,7 +63,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
         sow_weights: bool = False,
-        causal: bool = False,
+        causal: bool | None = None,
         positions: Int[Array, "*#batch q"] | None = None,
         segment_ids: Int[Array, "*#batch q"] | None = None,
         kv_positions: Int[Array, "*#batch k"] | None = None,
@@ -73,19 +74,19 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         """The arguments up to `sow_weights` are Flax's, and the rest act as in `attention`.
 
         `positions` and `segment_ids` belong to `inputs_q`, and in self-attention to the keys too.
-        With `decode`, a call takes any number of new tokens and is always causal.
+        With `decode`, a call takes any number of new tokens, and is causal unless told otherwise.
         """
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise InputError("inputs_kv is given with inputs_k or inputs_v; leave it out.")
             warnings.warn("Flax deprecates inputs_kv; use inputs_k.", DeprecationWarning, 2)
             inputs_k = inputs_kv
-        inputs, mask, per_token = multihead.read_call(
+        call = multihead.read_call(
             *(inputs_q, inputs_k, inputs_v, mask, self.decode),
             positions=(positions, kv_positions),
             segment_ids=(segment_ids, kv_segment_ids),
         )
-        q, k, v = self._project(*inputs)
+        q, k, v = self._project(*call.inputs)
 
         cache = None
         if self.decode and self.has_variable("cache", "cached_key"):
@@ -107,8 +108,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             q,
             k,
             v,
-            per_token=per_token,
-            mask=mask,
+            call,
             edges=edges,
             causal=causal,
             cache=cache,
@@ -134,11 +134,9 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         )(x)
 
     @nn.nowrap
-    def _positioning(self, features: int | None = None) -> multihead.Positioning:
+    def _positioning(self, features: int | None = None) -> Positioning:
         scheme = self.position if features is None else self.position.for_width(features)
-        return multihead.Positioning(
-            scheme, self.borrow_position, self.implementation, self.sequence_axis
-        )
+        return Positioning(scheme, self.borrow_position, self.implementation, self.sequence_axis)
 
     @nn.nowrap
     def _dense(self, name: str, features: Any, **options: Any) -> nn.DenseGeneral:
@@ -154,8 +152,8 @@ class MultiHeadAttention(nn.MultiHeadAttention):
 
     @nn.nowrap
     def _project(self, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
-        features = self.qkv_features or q.shape[-1]
-        kv_heads, head_dim = multihead.head_sizes(features, self.num_heads, self.num_kv_heads)
+        of_keys = kv_heads(self.num_heads, self.num_kv_heads)
+        width = head_dim("qkv_features", self.qkv_features or q.shape[-1], self.num_heads)
         dense = functools.partial(
             self._dense,
             kernel_init=self.kernel_init,
@@ -163,9 +161,9 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             dot_general=self.qkv_dot_general,
             dot_general_cls=self.qkv_dot_general_cls,
         )
-        q = dense("query", (self.num_heads, head_dim))(q)
-        k = dense("key", (kv_heads, head_dim))(k)
-        v = dense("value", (kv_heads, head_dim))(v)
+        q = dense("query", (self.num_heads, width))(q)
+        k = dense("key", (of_keys, width))(k)
+        v = dense("value", (of_keys, width))(v)
         if self.normalize_qk:
             norm = functools.partial(
                 nn.LayerNorm, use_bias=False, dtype=self.dtype, param_dtype=self.param_dtype
@@ -174,15 +172,15 @@ class MultiHeadAttention(nn.MultiHeadAttention):
         return q, k, v
 
     @nn.nowrap
-    def _own_position(self, positioning: multihead.Positioning, head_dim: int) -> Params:
-        if not positioning.has_params(self.num_heads, head_dim):
+    def _own_position(self, positioning: Positioning, width: int) -> Params:
+        if not positioning.has_params(self.num_heads, width):
             return {}
         if not self.has_variable("params", "position") and not self.is_mutable_collection("params"):
             raise InputError(
                 f"The parameters lack {'/'.join((*self.path, 'position'))}, which "
                 f"{self.position!r} needs; add it with rp.linen.add_position_params."
             )
-        return self.param("position", positioning.init, self.num_heads, head_dim, self.param_dtype)
+        return self.param("position", positioning.init, self.num_heads, width, self.param_dtype)
 
     @nn.nowrap
     def _store(self, cache: Mapping[str, jax.Array]) -> None:

@@ -4,10 +4,9 @@ The layers follow Flax, whose arrays have any number of batch axes, whose masks 
 whose cache is a few named variables. This module translates all that for `attention`.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.core
 import jax
@@ -17,14 +16,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from relpos_jax.core import meshes
-from relpos_jax.core.attention import attention
-from relpos_jax.core.backends import IMPLEMENTATIONS
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.positions import kind_of
-from relpos_jax.errors import InputError, checks
-from relpos_jax.layers import masks
-from relpos_jax.schemes.base import Params, Scheme, overrides
-from relpos_jax.schemes.per_layer import PerLayer
+from relpos_jax.errors import InputError
+from relpos_jax.layers import masks, places
+from relpos_jax.layers.positioning import Positioning
+from relpos_jax.schemes.base import Params, overrides
 from relpos_jax.schemes.times import Times
 
 Heads = Float[Array, "*batch n h d"]
@@ -36,62 +33,16 @@ KEPT = "cached_for_scheme"
 """The variable for `Cache.kept`, which the first step adds if the scheme needs it."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Positioning:
-    """The constructor arguments that the layers add to Flax's."""
+class Call(NamedTuple):
+    """The checked arguments of a call that concern its tokens."""
 
-    scheme: Scheme
-    borrow: bool
-    implementation: str
-    sequence_axis: str | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.scheme, Scheme):
-            raise InputError(f"position is {self.scheme!r}; give a scheme, such as rp.Shaw(16).")
-        if isinstance(self.scheme, PerLayer):
-            raise InputError("position is a PerLayer; give each layer its for_layer(i).")
-        if (outside := self.scheme.select(lambda part: not part.in_attention)).parts:
-            raise InputError(
-                f"position has {outside!r}, which acts on a model's input and would do nothing in "
-                "an attention layer. Leave it out here, and either use a model of rp.models or "
-                "call its `embed` or `reposition` where you embed the tokens."
-            )
-        if self.borrow and not self.borrowed:
-            raise InputError(
-                f"borrow_position is True, but {self.scheme!r} has nothing to borrow; "
-                "give the scheme share_layers=True."
-            )
-        checks.choice("implementation", self.implementation, IMPLEMENTATIONS)
-
-    @property
-    def borrowed(self) -> set[str]:
-        return {part.name for part in self.scheme.parts if self.borrow and part.share_layers}
-
-    @property
-    def _owned(self) -> Scheme:
-        return self.scheme.select(lambda part: part.name not in self.borrowed)
-
-    def init(self, key: jax.Array, num_heads: int, head_dim: int, dtype: Any) -> dict[str, Any]:
-        """Returns the layer's own parameters, under the name of each scheme."""
-        return jax.tree.map(lambda x: x.astype(dtype), self._owned.init(key, num_heads, head_dim))
-
-    def has_params(self, num_heads: int, head_dim: int) -> bool:
-        return bool(
-            jax.eval_shape(lambda: self._owned.init(jax.random.key(0), num_heads, head_dim))
-        )
-
-    def join(self, owned: Params, lent: Params | None) -> Params:
-        if lent is not None and not self.borrow:
-            raise InputError(
-                "position_params is given to a layer that has its own; "
-                "construct it with borrow_position=True."
-            )
-        if set(lent or {}) != self.borrowed:
-            raise InputError(
-                f"position_params has the keys {sorted(lent or {})}, but this layer borrows "
-                f"{sorted(self.borrowed)}; give {{scheme.name: scheme.init(...)}}."
-            )
-        return {**owned, **(lent or {})}
+    inputs: tuple[Any, Any, Any]
+    """Of the queries, the keys and the values."""
+    mask: Any
+    per_token: dict[str, Any]
+    """Keywords of `attention`."""
+    same: Any
+    """Whether the keys are the queries' own tokens."""
 
 
 def refuse_hooks(**is_set: bool) -> None:
@@ -102,26 +53,10 @@ def refuse_hooks(**is_set: bool) -> None:
         )
 
 
-def head_sizes(qkv_features: int, num_heads: int, num_kv_heads: int | None) -> tuple[int, int]:
-    """Returns the number of key heads and the width of a head."""
-    checks.integer("num_heads", num_heads, 1)
-    if qkv_features % num_heads:
-        raise InputError(
-            f"qkv_features is {qkv_features}; give a multiple of num_heads, {num_heads}."
-        )
-    if num_kv_heads is not None:
-        divisors = [n for n in range(1, num_heads + 1) if num_heads % n == 0]
-        checks.choice("num_kv_heads", num_kv_heads, divisors)
-    return num_kv_heads or num_heads, qkv_features // num_heads
-
-
 def read_call(
     q: Any, k: Any, v: Any, mask: Any, decode: bool, **per_token: tuple[Any, Any]
-) -> tuple[tuple[Any, Any, Any], Any, dict[str, Any]]:
-    """Returns a layer's three inputs, its mask, and its keywords for `attention`.
-
-    `per_token` has `positions` and `segment_ids`, each for the queries and for the keys.
-    """
+) -> Call:
+    """`per_token` has `positions` and `segment_ids`, each for the queries and for the keys."""
     if k is None and v is not None:
         raise InputError("inputs_v is given without inputs_k; give both, or inputs_k alone.")
     k = q if k is None else k
@@ -132,25 +67,25 @@ def read_call(
                 f"{name} has shape {x.shape}; it must be [batch..., length, features], with the "
                 f"batch axes of inputs_q, {q.shape[:-2]}."
             )
-    keywords: dict[str, Any] = {}
+    same, keywords = places.same_tokens(q, k), {}
     for name, (of_q, of_kv) in per_token.items():
-        if of_kv is None and k is q:
-            of_kv = of_q
-        # That the queries are the last keys would be silently wrong between two sequences.
         if (of_q is None) != (of_kv is None):
-            raise InputError(
-                f"Only one of {name} and kv_{name} is given. Give {name} for the queries and, if "
-                f"inputs_k is given, kv_{name} for the keys."
+            q = places.require(
+                of_kv is None and same,
+                q,
+                f"Only one of {name} and kv_{name} is given. Give {name} for the queries and, "
+                f"unless inputs_k is inputs_q, kv_{name} for the keys.",
             )
+            of_q, of_kv = None, of_q  # In `attention`, the queries then have those of the keys.
         keywords |= {f"q_{name}": of_q, f"kv_{name}": of_kv}
     if mask is not None:
         mask, q = masks.as_booleans(mask, q)
-    q = masks.blank(q, keywords["q_segment_ids"], mask, -2)
+    q = masks.blank(q, per_token["segment_ids"][0], mask, -2)
     # A later step may see the keys that this one's mask hides.
     k, v = (
         masks.blank(x, keywords["kv_segment_ids"], None if decode else mask, -1) for x in (k, v)
     )
-    return (q, k, v), mask, keywords | {"q_inputs": q, "kv_inputs": k}
+    return Call((q, k, v), mask, keywords | {"q_inputs": q, "kv_inputs": k}, same)
 
 
 def empty_cache(keys: Heads) -> dict[str, jax.Array]:
@@ -166,13 +101,11 @@ def attend(
     q: Heads,
     k: Heads,
     v: Heads,
+    call: Call,
     *,
-    per_token: Mapping[str, Any],
-    mask: Any,
     edges: Any,
-    causal: bool,
+    causal: bool | None,
     cache: Mapping[str, jax.Array] | None,
-    return_weights: bool,
     **options: Any,
 ) -> tuple[Heads, jax.Array | None, dict[str, jax.Array]]:
     """Returns the output, the weights if asked for, and the cache variables that have changed."""
@@ -184,34 +117,29 @@ def attend(
     def unflatten(x: jax.Array) -> jax.Array:
         return x.reshape(*batch, *x.shape[1:]) if x.ndim else x
 
-    if per_token["q_positions"] is None and overrides(positioning.scheme, "reposition"):
+    placed = any(call.per_token[f"{side}_positions"] is not None for side in ("q", "kv"))
+    if not placed and overrides(positioning.scheme, "reposition"):
         raise InputError(
             f"{positioning.scheme!r} changes the positions, which only a model of rp.models does "
             "for it; call its `reposition`, and give the result as `positions`."
         )
+    keywords = {name: _per_token(name, x, batch) for name, x in call.per_token.items()} | {
+        "causal": cache is not None if causal is None else causal,
+        "mask": _rows("mask", call.mask, batch, 3),
+        "edges": _rows("edges", edges, batch, 2),
+        "cache": None,
+    }
     if cache is not None:
         _check_step(cache["cached_key"], q, k)
         kept: Any = cache.get(KEPT, {})
         stored = [*(cache[name] for name in CACHE), flax.core.unfreeze(kept)]
-    result = attention(
-        flatten(q),
-        flatten(k),
-        flatten(v),
-        positioning.scheme.select(),
-        params,
-        causal=causal or cache is not None,
-        mask=_rows("mask", mask, batch, 3),
-        edges=_rows("edges", edges, batch, 2),
-        cache=None if cache is None else Cache(*jax.tree.map(flatten, stored)),
-        return_weights=return_weights,
-        implementation=positioning.implementation,
-        sequence_axis=positioning.sequence_axis,
-        **{name: _per_token(name, x, batch) for name, x in per_token.items()},
-        **options,
-    )
-    out, *extras = jax.tree.map(unflatten, result if isinstance(result, tuple) else (result,))
-    weights = extras.pop(0) if return_weights else None
-    updates = dict(zip((*CACHE, KEPT), vars(extras[0]).values(), strict=True)) if extras else {}
+        keywords["cache"] = Cache(*jax.tree.map(flatten, stored))
+    q, k, v = map(flatten, (q, k, v))
+    if not placed and places.matter(positioning.scheme):
+        q, keywords = places.with_positions(q, k.shape[1], keywords, call.same)
+    result = positioning.attend(params, q, k, v, **keywords, **options)
+    out, weights, filled = jax.tree.map(unflatten, result)
+    updates = dict(zip((*CACHE, KEPT), vars(filled).values(), strict=True)) if filled else {}
     return out, weights, {name: x for name, x in updates.items() if jax.tree.leaves(x)}
 
 
@@ -230,10 +158,10 @@ def _check_step(cached: Heads, q: Heads, k: Heads) -> None:
 
 def _per_token(name: str, x: Any, batch: tuple[int, ...]) -> Any:
     """`_rows` for what has an entry for each token, which may be a vector."""
+    is_vector = not name.endswith("ids") and len(getattr(x, "shape", ())) == len(batch) + 2
     if name.endswith("positions") and kind_of(x) == "real":
         times = x if isinstance(x, Times) else Times.of(x)
-        return jax.tree.map(lambda part: _rows(name, part, batch, 1), times)
-    is_vector = not name.endswith("ids") and getattr(x, "ndim", 0) == len(batch) + 2
+        return jax.tree.map(lambda part: _rows(name, part, batch, 1 + is_vector), times)
     return _rows(name, x, batch, 1 + is_vector)
 
 

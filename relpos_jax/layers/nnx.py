@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from relpos_jax.errors import InputError
 from relpos_jax.layers import masks, multihead
+from relpos_jax.layers.positioning import Positioning
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.nope import NoPE
 
@@ -44,9 +45,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rngs: nnx.Rngs,
         **kwargs: Any,
     ) -> None:
-        positioning = multihead.Positioning(
-            position, borrow_position, implementation, sequence_axis
-        )
+        positioning = Positioning(position, borrow_position, implementation, sequence_axis)
         super().__init__(*args, rngs=rngs, **kwargs)
         scheme = position.for_width(self.in_features)
         self._positioning = dataclasses.replace(positioning, scheme=scheme)
@@ -75,7 +74,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         out_sharding: Any = None,
         qkv_sharding: Any = None,
         input_positions: Int[Array, "*#batch q"] | None = None,
-        causal: bool = False,
+        causal: bool | None = None,
         positions: Int[Array, "*#batch q"] | None = None,
         segment_ids: Int[Array, "*#batch q"] | None = None,
         kv_positions: Int[Array, "*#batch k"] | None = None,
@@ -86,7 +85,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """The arguments up to `input_positions` are Flax's, and the rest act as in `attention`.
 
         `positions` and `segment_ids` belong to `inputs_q`, and in self-attention to the keys too.
-        With `decode`, a call takes any number of new tokens and is always causal.
+        With `decode`, a call takes any number of new tokens, and is causal unless told otherwise.
         `input_positions` is the newer Flax's name for `positions`.
         """
         if input_positions is not None:
@@ -94,11 +93,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
                 raise InputError("input_positions is another name for positions; give only one.")
             positions = input_positions
         decode = self._flag("decode", decode)
-        (inputs_q, inputs_k, inputs_v), mask, per_token = multihead.read_call(
+        call = multihead.read_call(
             *(inputs_q, inputs_k, inputs_v, mask, decode),
             positions=(positions, kv_positions),
             segment_ids=(segment_ids, kv_segment_ids),
         )
+        inputs_q, inputs_k, inputs_v = call.inputs
         if inputs_q.shape[-1] != self.in_features:
             raise InputError(
                 f"inputs_q has {inputs_q.shape[-1]} features; give in_features, {self.in_features}."
@@ -109,9 +109,15 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.query_ln is not None and self.key_ln is not None:
             q, k = self.query_ln(q), self.key_ln(k)
 
+        if is_causal and causal is False:
+            raise InputError("is_causal is True, but causal is False; give only one.")
         if is_causal and q.shape[-3] != k.shape[-3]:
-            mask, per_token = masks.align_first_slots(q.shape[-3], k.shape[-3], mask, per_token)
-            is_causal = False
+            mask, per_token = masks.align_first_slots(
+                q.shape[-3], k.shape[-3], call.mask, call.per_token
+            )
+            call = call._replace(mask=mask, per_token=per_token)
+        elif is_causal:
+            causal = True
 
         dropping = self.dropout_rate != 0 and not self._flag("deterministic", deterministic)
         x, weights, updates = multihead.attend(
@@ -120,10 +126,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             q,
             k,
             v,
-            per_token=per_token,
-            mask=mask,
+            call,
             edges=edges,
-            causal=causal or bool(is_causal),
+            causal=causal,
             cache=self._cache() if decode else None,
             return_weights=bool(sow_weights),
             dropout_rate=self.dropout_rate if dropping else 0.0,

@@ -9,6 +9,7 @@ import jax
 
 from relpos_jax.core.backends import IMPLEMENTATIONS
 from relpos_jax.errors import InputError, checks
+from relpos_jax.layers import positioning
 from relpos_jax.models.conventions import Conventions
 from relpos_jax.schemes import Scheme
 from relpos_jax.schemes.per_layer import turns
@@ -99,14 +100,9 @@ class Architecture:
             raise InputError(f"conventions is {self.conventions!r}; give sizes by keyword.")
         given = {x: getattr(self, x) for x in _CONVENTIONS if getattr(self, x) is not None}
         object.__setattr__(self, "conventions", dataclasses.replace(self.conventions, **given))
-        if self.features % self.num_heads and not self.conventions.head_dim:
-            raise InputError(
-                f"features is {self.features}; give a multiple of num_heads, {self.num_heads}."
-            )
-        if self.num_kv_heads is not None:
-            checks.integer("num_kv_heads", self.num_kv_heads, 1)
-            divisors = [n for n in range(1, self.num_heads + 1) if self.num_heads % n == 0]
-            checks.choice("num_kv_heads", self.num_kv_heads, divisors)
+        if not self.conventions.head_dim:
+            positioning.head_dim("features", self.features, self.num_heads)
+        positioning.kv_heads(self.num_heads, self.num_kv_heads)
         checks.choice("activation", self.activation, ACTIVATIONS)
         checks.choice("norm", self.norm, ("pre", "post"))
         checks.rate("dropout", self.dropout)

@@ -63,6 +63,8 @@ def beam_search(
     vocab = model.arch.vocab_size
     checks.integer("beam_size", beam_size, 1)
     checks.integer("max_length", max_length, 1)
+    if np.ndim(eos):
+        raise InputError(f"eos is {eos!r}; give one id. Only `generate` takes several.")
     checks.indices("bos, eos or banned", np.array([bos, eos, *banned]), vocab, "give token ids")
     if not alpha >= 0:
         raise InputError(f"alpha is {alpha!r}; give a length penalty of at least 0.")

@@ -1,6 +1,5 @@
 """One Transformer layer, the same in encoders and decoders."""
 
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -9,14 +8,15 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
-from relpos_jax.core.attention import attention
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
 from relpos_jax.core.positions import Consecutive
+from relpos_jax.layers.positioning import Positioning
 from relpos_jax.models import sequence
 from relpos_jax.models.architecture import ACTIVATIONS, Architecture
 from relpos_jax.models.linear import Linear
-from relpos_jax.schemes import Scheme
+from relpos_jax.schemes import NoPE, Scheme
+from relpos_jax.schemes.base import Params
 
 Hidden = Float[Array, "b n features"]
 
@@ -56,6 +56,13 @@ def drop(x: jax.Array, rate: float, seeds: DropoutSeeds | None) -> jax.Array:
     return x if seeds is None else seeds.drop(x, rate)
 
 
+def _positioning(scheme: Scheme, implementation: str) -> Positioning:
+    """The stack lends whatever can be shared, and itself applies what acts on the input."""
+    scheme = scheme.select(lambda part: part.in_attention)
+    borrow = any(part.share_layers for part in scheme.parts)
+    return Positioning(scheme, borrow, implementation, sequence.axis())
+
+
 class Attention(nn.Module):
     """The projections around `attention`. Sows its weights if "intermediates" is mutable."""
 
@@ -75,13 +82,21 @@ class Attention(nn.Module):
         return self.key_norm(self.key(x)), self.value(x)
 
     def __call__(
-        self, x: Hidden, k: jax.Array, v: jax.Array, seeds: DropoutSeeds | None, **options: Any
+        self,
+        x: Hidden,
+        k: jax.Array,
+        v: jax.Array,
+        seeds: DropoutSeeds | None,
+        scheme: Scheme,
+        params: Params,
+        **options: Any,
     ) -> tuple[Hidden, Cache | None]:
         sow = self.is_mutable_collection("intermediates") and not self.is_initializing()
         implementation = "dense" if sow else self.arch.implementation
         if implementation.startswith(("pallas", "cudnn")) and options.get("cache") is not None:
             implementation = "auto"  # As documented: the kernel trains, and cannot decode.
-        result = attention(
+        out, weights, cache = _positioning(scheme, implementation).attend(
+            params,
             self.query_norm(self.query(x)),
             k,
             v,
@@ -89,14 +104,11 @@ class Attention(nn.Module):
             dropout_rate=0.0 if seeds is None else self.arch.attention_dropout,
             dropout_key=seeds,
             return_weights=sow,
-            implementation=implementation,
-            sequence_axis=sequence.axis(),
             **options,
         )
-        out, *extras = result if isinstance(result, tuple) else (result,)
         if sow:
-            self.sow("intermediates", "attention_weights", extras.pop(0))
-        return self.out(out), extras[0] if extras else None
+            self.sow("intermediates", "attention_weights", weights)
+        return self.out(out), cache
 
 
 class Block(nn.Module):
@@ -105,10 +117,13 @@ class Block(nn.Module):
     causal: bool
 
     def setup(self) -> None:
-        arch = self.arch
-        unshared = self.scheme.select(lambda part: not part.share_layers)
-        sizes = arch.num_heads, arch.head_dim
-        self.position = optional_param(self, "position", unshared.init, *sizes)
+        arch, sizes = self.arch, (self.arch.num_heads, self.arch.head_dim)
+        self.positioning = _positioning(self.scheme, arch.implementation)
+        self.position = (
+            self.param("position", self.positioning.init, *sizes, jnp.float32)
+            if self.positioning.has_params(*sizes)
+            else {}
+        )
         self.self_attention, self.self_norm = Attention(arch), norm(arch)
         self.cross_attention, self.cross_norm = Attention(arch), norm(arch)
         self.mlp_in, self.mlp_out = dense(arch, arch.mlp_features), dense(arch, arch.features)
@@ -140,13 +155,13 @@ class Block(nn.Module):
 
         seen = x if memory is None else jnp.concatenate([sequence.split(memory), x], axis=1)
         seen = enter(self.self_norm, sequence.split(seen))
-        lent = {part.name: shared[part.name] for part in self.scheme.parts if part.name in shared}
+        lent = {name: shared.get(name, {}) for name in self.positioning.borrowed}
         y, cache = self.self_attention(
             seen[:, -length:],
             *self.self_attention.project(seen),
             fork(seeds, 0),
-            scheme=self.scheme,
-            params={**lent, **self.position},
+            self.scheme,
+            self.positioning.join(self.position, lent or None),
             kv_inputs=seen,
             causal=self.causal,
             kv_positions=places.positions,
@@ -165,23 +180,17 @@ class Block(nn.Module):
                 source.keys,
                 source.values,
                 fork(seeds, 2),
+                NoPE(),
+                {},
                 q_segment_ids=places.segment_ids.reshape(rows, -1),
                 kv_segment_ids=source.segment_ids,
             )
             x = leave(self.cross_norm, x, y.reshape(x.shape), 3)
 
-        y = self._mlp(enter(self.mlp_norm, before if arch.conventions.parallel_mlp else x))
+        y = self.mlp(enter(self.mlp_norm, before if arch.conventions.parallel_mlp else x))
         return leave(self.mlp_norm, x, y, 4), cache
 
-    def _mlp(self, x: Hidden) -> Hidden:
+    def mlp(self, x: Hidden) -> Hidden:
+        """The feed-forward layer, without its norm."""
         y = ACTIVATIONS[self.arch.activation](self.mlp_in(x))
         return self.mlp_out(y * self.mlp_linear(x) if self.arch.conventions.gated_mlp else y)
-
-
-def optional_param(
-    module: nn.Module, name: str, init: Callable[..., dict[str, Any]], *sizes: int
-) -> dict[str, Any]:
-    """A dict of parameters that, when empty, leaves no trace in the checkpoint."""
-    if not jax.eval_shape(lambda: init(jax.random.key(0), *sizes)):
-        return {}
-    return module.param(name, lambda key: init(key, *sizes))

@@ -1,13 +1,15 @@
 """Greedy and sampled generation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from relpos_jax.core.dropout import row_keys
+from relpos_jax.core.positions import kind_of
 from relpos_jax.errors import InputError, checks
 from relpos_jax.models.tokens import Tokens, check_tokens, check_unpacked
 from relpos_jax.models.transformers import Decoder, EncoderDecoder
@@ -19,7 +21,7 @@ def generate(
     prompt: Tokens,
     *,
     max_length: int,
-    eos: int | None = None,
+    eos: int | Sequence[int] | None = None,
     key: jax.Array | None = None,
     temperature: float = 1.0,
     top_k: int | None = None,
@@ -28,8 +30,9 @@ def generate(
     """Returns `max_length` new tokens for each prompt, which may be padded on either side.
 
     It is greedy unless given a `key` (one, or one per row); then it samples at `temperature` from
-    the `top_k` likeliest tokens. A row that has reached `eos` is filled up with it, and generation
-    stops when all have. Works under `jit`, where a row whose logits are NaN gets the id -1.
+    the `top_k` likeliest tokens. `eos` is one id or several. A row that has reached one is filled
+    up with it, and generation stops when all have. Works under `jit`, where a row whose logits are
+    NaN gets the id -1.
 
     For an encoder-decoder the prompt is the source, and the decoder starts from the token `bos`.
 
@@ -50,9 +53,9 @@ def generate(
         )
     check_tokens("prompt", prompt)
     checks.integer("max_length", max_length, 1)
-    for name, token in (("bos", bos), ("eos", eos)):
-        if token is not None:
-            checks.indices(name, token, model.arch.vocab_size, "give a token id")
+    if bos is not None:
+        checks.indices("bos", bos, model.arch.vocab_size, "give a token id")
+    ends = _end_ids(eos, model.arch.vocab_size)
     if key is None and (temperature != 1 or top_k is not None):
         raise InputError("temperature and top_k act only on sampling; give a random key too.")
     if not temperature > 0:
@@ -66,7 +69,6 @@ def generate(
     rows = jnp.arange(batch)
     last = jnp.where(prompt.segments != 0, jnp.arange(length), 0).max(axis=1)
     segment_ids = prompt.segments[rows, last][:, None]
-    fill = 0 if eos is None else eos
 
     def choose(logits: jax.Array, i: jax.Array | int) -> jax.Array:
         if keys is None:
@@ -79,8 +81,10 @@ def generate(
     def emit(i: Any, state: Any, ids: jax.Array, done: jax.Array, logits: jax.Array) -> Any:
         # An id or position out of range gives NaN, which argmax would turn into a real token.
         token = jnp.where(jnp.isnan(logits).any(-1), -1, choose(logits, i))
-        token = jnp.where(done, fill, token)
-        return i + 1, state, ids.at[:, i].set(token), done if eos is None else done | (token == eos)
+        ends_here = ~done & jnp.isin(token, ends)
+        slots = jnp.arange(max_length)
+        written = (~done[:, None] & (slots == i)) | (ends_here[:, None] & (slots > i))
+        return i + 1, state, jnp.where(written, token[:, None], ids), done | ends_here
 
     def step(loop: Any) -> Any:
         i, state, ids, done = loop
@@ -97,9 +101,20 @@ def generate(
         return model.embedding.logits(hidden[rows, last]), filled
 
     logits, state = model.apply(variables, method=read_prompt)
-    ids = jnp.full((batch, max_length), fill, jnp.int32)
+    ids = jnp.full((batch, max_length), ends[0] if len(ends) else 0, jnp.int32)
     first = emit(0, state, ids, segment_ids[:, 0] == 0, logits)
     return jax.lax.while_loop(lambda loop: (loop[0] < max_length) & ~loop[3].all(), step, first)[2]
+
+
+def _end_ids(eos: Any, vocab_size: int) -> Int[Array, " n"]:
+    """Checks `eos`, which is None, an id or several, and returns it as a vector."""
+    if eos is None:
+        return jnp.zeros(0, jnp.int32)
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(eos))
+    ends = jnp.atleast_1d(jnp.asarray(eos)) if traced else np.atleast_1d(eos)
+    checks.array("eos", ends, jnp.integer, ids=None)
+    checks.indices("eos", ends, vocab_size, "give a token id")
+    return jnp.asarray(ends, jnp.int32)
 
 
 def _start(
@@ -110,6 +125,11 @@ def _start(
     capacity = max_length + (length - 1 if isinstance(model, Decoder) else 0)
     model.arch.of_decoder.check_length(capacity)
     if isinstance(model, Decoder):
+        if kind_of(prompt.positions):
+            raise InputError(
+                "prompt has real positions, or several axes of them, so generate cannot tell where "
+                "the new tokens lie. Call the model's `step` with the position of each."
+            )
         return prompt, model.start(batch, capacity)
     # An id of -1 makes a row NaN, as one with several sources must be under `jit`.
     ids = jnp.where(check_unpacked(prompt), bos, -1)[:, None]

@@ -1,6 +1,8 @@
 """A stack of layers with its positions: everything between token embeddings and logits."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -19,6 +21,7 @@ from relpos_jax.core.positions import (
     since_start,
 )
 from relpos_jax.errors import InputError, checks
+from relpos_jax.layers.places import require
 from relpos_jax.models import block, sequence
 from relpos_jax.models.architecture import Architecture
 from relpos_jax.models.block import Block, Hidden, KeyPlaces, Source
@@ -31,8 +34,8 @@ from relpos_jax.schemes.base import overrides
 class Memory(struct.PyTreeNode):
     """Transformer-XL's memory: each layer's inputs at the latest tokens, without gradient.
 
-    It lies just before the new tokens, and serves any relative scheme. Attention counts positions
-    by slot from its first token, so padding between it and the new tokens counts as distance.
+    It lies just before the new tokens, and serves any relative scheme. It keeps no padding. Of its
+    segments, only the last may go on in the new tokens, and then in their first slot.
 
     >>> from relpos_jax import ALiBi
     >>> Memory.empty(Architecture(100, ALiBi()), batch=2, length=64).inputs[0].shape
@@ -50,13 +53,16 @@ class Memory(struct.PyTreeNode):
         inputs = tuple(jnp.zeros(shape, arch.dtype) for _ in range(arch.num_layers))
         return cls(inputs, jnp.zeros((batch, length), jnp.int32))
 
-    def advance(self, new: "Memory") -> "Memory":
-        """Returns the latest tokens of both, as many as this one has."""
+    def advance(self, new: "Memory", padded: bool = True) -> "Memory":
+        """Returns the latest tokens of both, as many as this one has.
 
-        def keep_latest(old: jax.Array, new: jax.Array) -> jax.Array:
-            return jnp.concatenate([old, jax.lax.stop_gradient(new)], axis=1)[:, new.shape[1] :]
-
-        return jax.tree.map(keep_latest, self, new)
+        `padded=False` promises that `new` has no padding to drop, which saves a gather.
+        """
+        both = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), self, jax.lax.stop_gradient(new))
+        if padded:
+            order = jnp.argsort(both.segment_ids != 0, axis=1, stable=True)
+            both = jax.tree.map(lambda x: x[jnp.arange(len(x))[:, None], order], both)
+        return jax.tree.map(lambda x: x[:, new.segment_ids.shape[1] :], both)
 
 
 class Past(struct.PyTreeNode):
@@ -88,10 +94,8 @@ class Stack(nn.Module):
     def setup(self) -> None:
         arch, parts = self.arch, self.scheme.select().for_width(self.arch.features)
         shared = parts.select(lambda part: part.share_layers)
-        self.shared = block.optional_param(
-            self, "position", shared.init, arch.num_heads, arch.head_dim
-        )
-        self.absolute = block.optional_param(self, "absolute", parts.init_embedding, arch.features)
+        self.shared = self._optional_param("position", shared.init, arch.num_heads, arch.head_dim)
+        self.absolute = self._optional_param("absolute", parts.init_embedding, arch.features)
         layer = nn.remat(Block) if arch.remat else Block
         self.layer = [layer(arch, parts.for_layer(i), self.causal) for i in range(arch.num_layers)]
         self.embedding_norm, self.final_norm = block.norm(arch), block.norm(arch)
@@ -99,6 +103,15 @@ class Stack(nn.Module):
             if self.causal:
                 raise InputError("A convolution reads later tokens, so a decoder cannot have one.")
             self.convolution = Convolution(arch)
+
+    @nn.nowrap
+    def _optional_param(
+        self, name: str, init: Callable[..., dict[str, Any]], *sizes: int
+    ) -> dict[str, Any]:
+        """A dict of parameters that, when empty, leaves no trace in the checkpoint."""
+        if not jax.eval_shape(lambda: init(jax.random.key(0), *sizes)):
+            return {}
+        return self.param(name, lambda key: init(key, *sizes))
 
     def read(self, encoded: Hidden, segment_ids: jax.Array) -> tuple[Source, ...]:
         return tuple(layer.read(encoded, segment_ids) for layer in self.layer)
@@ -126,6 +139,12 @@ class Stack(nn.Module):
                     "Real positions, and those with several axes, can be neither remembered nor "
                     "moved; leave out the memory, and any scheme that changes positions."
                 )
+            if not reads(scheme, coordinates):
+                got = "real numbers" if kind_of(coordinates) == "real" else "several axes"
+                raise InputError(
+                    f"positions has {got}, which {scheme!r} does not read; give integers "
+                    "[batch, length], or use a scheme that does."
+                )
             tokens = tokens.replace(positions=None)
         counted = self._count(tokens, past)
         positions = scheme.reposition(counted, tokens.segments, keys)
@@ -145,23 +164,21 @@ class Stack(nn.Module):
             )
             # To attention, the memory and the new tokens are one sequence.
             segment_ids = jnp.hstack([memory.segment_ids, tokens.segments])
+            x = checks.poison(x, tokens.check_unbroken(memory.segment_ids)[:, None, None])
             positions = scheme.reposition(since_start(segment_ids, segment_ids), segment_ids, keys)
+        if past is not None and tokens.positions is None and tokens.segment_ids is not None:
+            x = _refuse_reused_ids(x, counted, tokens.segments, past.caches[0].segment_ids)
         given: jax.Array | Consecutive | None = positions
         if past is None and tokens.positions is None and all(p.keeps_offsets for p in scheme.parts):
             # The fast path: within a segment, the positions have the offsets of the slots.
             invariant = all(part.shift_invariant for part in scheme.parts)
             given = None if invariant else Consecutive(positions)
-            if tokens.segment_ids is not None:
+            if tokens.segment_ids is not None and memory is None:
                 x = checks.poison(x, tokens.check_unbroken()[:, None, None])
 
         def places(layer: int) -> KeyPlaces:
-            of_layer = scheme.for_layer(layer)
-            # Where no layer reads the coordinates, the first one gets them and refuses them.
-            if reads(of_layer, coordinates) or not (
-                coordinates is None or reads(scheme, coordinates)
-            ):
-                return KeyPlaces(segment_ids, coordinates, tokens.edges)
-            return KeyPlaces(segment_ids, given, tokens.edges)
+            of_layer = coordinates if reads(scheme.for_layer(layer), coordinates) else given
+            return KeyPlaces(segment_ids, of_layer, tokens.edges)
 
         inputs, caches = [], []
         for i, layer in enumerate(self.layer):
@@ -182,7 +199,8 @@ class Stack(nn.Module):
             if cache is not None:
                 caches.append(cache)
         if memory is not None:
-            memory = memory.advance(Memory(tuple(inputs), tokens.segments))
+            new = Memory(tuple(inputs), tokens.segments)
+            memory = memory.advance(new, padded=tokens.segment_ids is not None)
         if past is not None:
             start = past.caches[0].index
             written = jax.lax.dynamic_update_slice_in_dim(past.positions, counted, start, axis=1)
@@ -203,3 +221,13 @@ class Stack(nn.Module):
         if past is None:
             return count_positions(tokens.segments)
         return continue_positions(past.positions, past.caches[0].segment_ids, tokens.segments)
+
+
+def _refuse_reused_ids(x: Hidden, counted: jax.Array, ids: jax.Array, cached: jax.Array) -> Hidden:
+    """A sequence that starts afresh must not attend to an earlier one with the same id."""
+    reused = (counted == 0) & (ids != 0) & (ids[:, :, None] == cached[:, None]).any(2)
+    return require(
+        ~reused,
+        x,
+        "segment_ids has an id whose segment ended in an earlier step; give new documents new ids.",
+    )

@@ -46,11 +46,16 @@ class Tokens(struct.PyTreeNode):
             return jnp.ones_like(self.ids, jnp.int32)
         return checks.int32("segment_ids", self.segment_ids)[0]
 
-    def check_unbroken(self) -> Bool[Array, " b"]:
-        """Refuses a segment in several pieces. Under `jit`, returns the rows that have none."""
-        known = not isinstance(self.segment_ids, jax.core.Tracer)
+    def check_unbroken(self, before: Int[Array, "b m"] | None = None) -> Bool[Array, " b"]:
+        """Refuses a segment in several pieces. Under `jit`, returns the rows that have none.
+
+        `before` are the segment ids of a memory, which these tokens follow.
+        """
+        own = np.ones(self.ids.shape, np.int32) if self.segment_ids is None else self.segment_ids
+        parts = [own] if before is None else [before, own]
+        known = not any(isinstance(part, jax.core.Tracer) for part in parts)
         xp: Any = np if known else jnp
-        ids = xp.pad(xp.asarray(self.segment_ids), [(0, 0), (1, 0)])
+        ids = xp.pad(xp.hstack(parts), [(0, 0), (1, 0)])
 
         def pieces(ids: Any) -> Any:
             return ((ids[:, 1:] != ids[:, :-1]) & (ids[:, 1:] != 0)).sum(1)
@@ -58,9 +63,13 @@ class Tokens(struct.PyTreeNode):
         # Sorting joins each segment's pieces.
         unbroken = pieces(ids) == pieces(xp.pad(xp.sort(ids, axis=1), [(0, 0), (1, 0)]))
         if known and not unbroken.all():
+            remedy = (
+                "; move the padding to its ends, or give positions too"
+                if before is None
+                else ", counting the memory's; give new documents new ids, and pad only at the end"
+            )
             raise InputError(
-                f"Row {unbroken.argmin()} of segment_ids has a segment in several pieces; move the "
-                "padding to its ends, or give positions too."
+                f"Row {unbroken.argmin()} of segment_ids has a segment in several pieces{remedy}."
             )
         return unbroken
 

@@ -100,6 +100,7 @@ def test_a_step_beyond_the_cache_under_jit_gives_nan():
     [
         (dict(beam_size=0), "beam_size is 0"),
         (dict(eos=VOCAB), f"bos, eos or banned holds {VOCAB}"),
+        (dict(eos=[1, 2]), "give one id"),
         (dict(alpha=-1), "alpha is -1"),
         (dict(max_length=9), "positions for 8 tokens, but 9"),
         (dict(limits=np.ones(3, int)), r"limits has shape \(3,\)"),
@@ -121,6 +122,9 @@ def test_beam_search(options, message):
         (dict(max_length=0), "max_length is 0"),
         (dict(max_length=7), "positions for 8 tokens, but 9"),
         (dict(eos=VOCAB), f"eos holds {VOCAB}"),
+        (dict(eos=[1, VOCAB]), f"eos holds {VOCAB}"),
+        (dict(eos="</s>"), "eos has dtype"),
+        (dict(prompt=Tokens(IDS, positions=rp.Times.of(IDS / 2))), "where the new tokens lie"),
         (dict(top_k=2), "give a random key too"),
         (dict(key=np.uint32([0, 0]), temperature=0), "temperature is 0"),
         (dict(key=np.uint32([0, 0]), top_k=0), "top_k is 0"),
@@ -143,6 +147,20 @@ def test_a_segment_in_pieces_is_refused_or_gives_nan():
         jax.eval_shape(lambda variables: model.apply(variables, Tokens(ids, segments)), variables)
     logits = jax.jit(model.apply)(variables, Tokens(ids, segments))
     assert np.isnan(logits).any((1, 2)).tolist() == [False, True, True, False]
+
+
+@pytest.mark.parametrize("method", ["with_memory", "step"])
+def test_new_documents_cannot_take_the_ids_of_earlier_ones(method):
+    model, variables = tiny(Decoder, rp.Shaw(4), num_layers=1)
+    read = jax.jit(functools.partial(model.apply, method=method))
+    ids, first = np.ones((3, 4), int), np.array([[1, 1, 2, 2]] * 3)
+    state = model.start(3, 8) if method == "step" else Memory.empty(model.arch, 3, 4)
+    state = read(variables, Tokens(ids, first), state)[1]
+    second = Tokens(ids, np.array([[2, 3, 3, 0], [1, 1, 2, 2], [3, 3, 4, 4]]))
+    logits = read(variables, second, state)[0]
+    assert np.isnan(logits).any((1, 2)).tolist() == [False, True, False]
+    with pytest.raises(rp.InputError, match="give new documents new ids"):
+        model.apply(variables, second, state, method=method)
 
 
 def test_a_model_that_trains_with_the_kernel_can_decode():

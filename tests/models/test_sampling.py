@@ -55,11 +55,17 @@ def test_the_prompt_s_gate_holds_for_the_new_tokens():
         assert generator(max_length=6)(variables, prompt).tolist() == list(expected)
 
 
-def test_a_row_that_has_ended_is_filled_with_eos():
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_row_is_filled_with_the_end_that_it_reaches_first(count):
     free = np.array([[greedy(*model_of(seed), ids, 6) for ids in PROMPTS] for seed in range(8)])
-    eos = int(free[..., :-1][free[..., :-1] != free[..., 1:]][0])
-    out = [generator(max_length=6, eos=eos)(model_of(seed)[1], PADDED) for seed in range(8)]
-    np.testing.assert_array_equal(out, np.where((free == eos).cumsum(-1), eos, free))
+    ends = list(dict.fromkeys(free[..., :-1][free[..., :-1] != free[..., 1:]].tolist()))[:count]
+    expected = free.copy()
+    for row in expected.reshape(-1, 6):
+        for first in np.flatnonzero(np.isin(row, ends))[:1]:
+            row[first:] = row[first]
+    assert set(ends) <= set(expected[expected != free].tolist())
+    write = generator(max_length=6, eos=ends[0] if count == 1 else tuple(ends))
+    np.testing.assert_array_equal([write(model_of(seed)[1], PADDED) for seed in range(8)], expected)
 
 
 def test_an_id_out_of_range_under_jit_gives_no_real_token():

@@ -164,6 +164,15 @@ def test_a_memory_is_attention_to_the_latest_tokens_of_earlier_segments(name, le
     assert_close(np.hstack(out)[0], literal.logits(model, variables, tokens[0], mask=window))
 
 
+def test_padding_takes_no_room_in_a_memory():
+    model, variables = tiny(Decoder, small("rope+shaw"), num_layers=1)
+    step = jax.jit(functools.partial(model.apply, method="with_memory"))
+    tokens, real = ids(1, 8), np.array([[1, 1, 0, 0, 1, 1, 1, 1]])
+    memory = step(variables, Tokens(tokens[:, :4], real[:, :4]), Memory.empty(model.arch, 1, 2))[1]
+    logits = step(variables, Tokens(tokens[:, 4:], real[:, 4:]), memory)[0]
+    assert_close(logits[0], literal.logits(model, variables, tokens[real == 1])[2:])
+
+
 def test_no_gradient_flows_into_the_memory():
     model, variables = tiny(Decoder, small("alibi"), num_layers=1)
 

@@ -88,7 +88,7 @@ def _first_layer(
 
 def _after_attention(layer: Any, x: jax.Array, attended: jax.Array) -> jax.Array:
     x += layer.self_attention.out(attended)
-    return x + layer._mlp(layer.mlp_norm(x))
+    return x + layer.mlp(layer.mlp_norm(x))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 5))
