@@ -13,9 +13,6 @@ from relpos_jax.metrics import languages
 
 OPTIONS = "data.source_column and data.target_column"
 
-AS_RELEASE_1 = ("<first>", "<second>")
-"""In place of the columns' names: reads all but the plainest header as a pair."""
-
 _ROLES = (
     {"source", "src", "input", "original"},
     {"target", "tgt", "trg", "output", "translation", "reference"},
@@ -39,8 +36,6 @@ class Sides:
     def __init__(self, source: str, target: str, columns: Sequence[str] = ("", "")) -> None:
         if bool(columns[0]) != bool(columns[1]) or (any(columns) and columns[0] == columns[1]):
             raise InputError(f"{OPTIONS} are {tuple(columns)}. Give two columns, or neither.")
-        self._is_plain = tuple(columns) == AS_RELEASE_1
-        columns = () if self._is_plain else columns
         self.names, self._columns = (source, target), tuple(map(_folded, filter(None, columns)))
         self._codes = languages.code(source), languages.code(target)
         self._language = functools.lru_cache(self._language_of)
@@ -52,8 +47,6 @@ class Sides:
             if columns := self._named_in(head := table.header(row), table.place(row)):
                 table.check_title(row)
                 return Columns(self._numbered(table, row, head) or columns, head, row + 1)
-        if self._is_plain:
-            return Columns([0, 1], ["", ""])
         first = next((row for row in top if sum(map(bool, table.rows[row])) > 1), 0)
         cells = table.rows[first]
         if table.separator and _are_pandas_numbers(table, first):
@@ -90,7 +83,7 @@ class Sides:
                 lambda cell, side: cell == ("source", "target")[side],
                 lambda cell, side: self._language(cell) == (self._codes[side] or ""),
                 lambda cell, side: "_".join(_words(cell, _FILLERS)) in _ROLES[side],
-            ][: 2 if self._is_plain else None]
+            ]
         for names in readings:
             found = [[i for i, x in enumerate(cells) if x and names(x, side)] for side in (0, 1)]
             if all(found) and found[0] != found[1]:
@@ -104,7 +97,7 @@ class Sides:
 
     def names_languages(self, pair: Sequence[str]) -> bool:
         """Says whether two cells are the two languages, which no translation would be."""
-        if max(map(len, pair)) > _LONGEST_HEADING or None in self._codes or self._is_plain:
+        if max(map(len, pair)) > _LONGEST_HEADING or None in self._codes:
             return False
         named = {self._language(_folded(cell)) for cell in pair}
         return len(named) == 2 and named == set(self._codes)

@@ -1,15 +1,14 @@
 """From a config to checked, encoded pairs, and the vocabulary that stays with the run."""
 
-import contextlib
 import dataclasses
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from relpos_jax.data import batching, corpora, layouts, record, sides, streaming, wmt
+from relpos_jax.data import batching, corpora, layouts, record, streaming, wmt
 from relpos_jax.data.corpora import CORPORA
 from relpos_jax.data.parallel import Pairs
 from relpos_jax.data.vocabulary import UNKNOWN, Vocabulary
@@ -45,7 +44,7 @@ class Prepared(Scored):
 def prepare(config: ConfigDict, folder: epath.Path, limits: Limits) -> Prepared:
     """Reads and checks the corpus. Writes into the folder only once all of it has passed."""
     data, corpus = config.data, CORPORA[config.data.corpus]
-    train, valid, test = _as_trained(data, folder)
+    train, valid, test = corpus.read(data)
     stream = corpus.stream(data) if corpus.stream else None
     filled = _without_empty(train)
     _show_first(filled, data)
@@ -100,31 +99,6 @@ def prepare(config: ConfigDict, folder: epath.Path, limits: Limits) -> Prepared:
         trained.write(counts)
     fingerprints = {"train": trained.fingerprint, **_fingerprints(scored)}
     return Prepared(scored, counts, fingerprints, batches, valid_batches)
-
-
-def _as_trained(data: ConfigDict, folder: epath.Path) -> Sequence[Pairs]:
-    """Reads the corpus. Release 1 took most headers for pairs, so its runs must go on doing so."""
-    corpus = CORPORA[data.corpus]
-
-    def is_the_same(found: Sequence[Pairs]) -> bool:
-        digest = record.fingerprint(_text(_without_empty(found[0])), "")["sha256"]
-        return digest == record.train_sha256(folder)
-
-    if (folder / record.FILE).exists() and not (corpus.stream or data.source_column):
-        with contextlib.suppress(InputError):
-            if is_the_same(found := corpus.read(data)):
-                return found
-        earlier = ConfigDict(data.to_dict())
-        earlier.source_column, earlier.target_column = sides.AS_RELEASE_1
-        with contextlib.suppress(InputError):
-            if is_the_same(found := corpus.read(earlier)):
-                logger.warning(
-                    "warning: this run began by reading the first row of %s as a pair, and goes on "
-                    "so. If that is a header, check the columns' order; a new run would read it.",
-                    found[0].name,
-                )
-                return found
-    return corpus.read(data)
 
 
 def prepare_scoring(

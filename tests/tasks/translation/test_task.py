@@ -248,20 +248,3 @@ def test_one_file_is_enough(trained, corpus):
     (corpus / "train.en").write_text((corpus / "train.en").read_text().replace("one", "two"))
     with pytest.raises(InputError, match="no longer gives the test pairs that the run held out"):
         task.prepare_scoring(["test"])
-
-
-@pytest.mark.parametrize("first", ["German\tEnglish", "It\tEs"])
-def test_a_run_that_took_a_first_row_for_a_pair_goes_on_so(tmp_path, first, caplog):
-    """Release 1 read this table as it reads the two files."""
-    rows = [first, *(f"{one} {two}\t{WORDS[one]}" for one in WORDS for two in WORDS)]
-    write_corpus(tmp_path)
-    (tmp_path / "table.tsv").write_text("\n".join(rows))
-    for side, language in enumerate(["en", "de"]):
-        lines = (row.split("\t")[side] for row in rows)
-        (tmp_path / f"train.{language}").write_text("\n".join(lines))
-    began, resumed = make_task(tmp_path), make_task(tmp_path)
-    resumed.config.data.train = str(tmp_path / "table.tsv")
-    for task in (began, resumed):
-        task.prepare()
-    assert began.fingerprints()["train"]["sha256"] == resumed.fingerprints()["train"]["sha256"]
-    assert "began by reading the first row" in caplog.text
