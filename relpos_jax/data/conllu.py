@@ -51,9 +51,18 @@ def read(path: epath.PathLike, encoding: str = "utf-8") -> list[Sentence]:
     numbered = enumerate(text.read_lines(path, encoding), 1)
     blocks = itertools.groupby(numbered, lambda item: bool(item[1].strip()))
     parsed = (_parse(str(path), list(block)) for is_filled, block in blocks if is_filled)
-    if sentences := list(filter(None, parsed)):
-        return sentences
-    raise InputError(f"{path} holds only comments. Give a CoNLL-U file with a sentence in it.")
+    sentences = list(filter(None, parsed))
+    if not sentences:
+        raise InputError(f"{path} holds only comments. Give a CoNLL-U file with a sentence in it.")
+    for sentence in sentences:
+        # A real sentence may be a line of underscores, but that has no relation but `punct`.
+        if set(sentence.words) == {"_"} and set(sentence.relations) - {"root", "punct"}:
+            raise InputError(
+                f"{path}, line {sentence.line}: every FORM (column 2) of this sentence is _, as in "
+                "a treebank that is published without its text. Restore the words as its README "
+                "says, or delete such sentences."
+            )
+    return sentences
 
 
 def _parse(name: str, block: list[tuple[int, str]]) -> Sentence | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import unicodedata
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +10,9 @@ from etils import epath
 
 from relpos_jax.data import text
 from relpos_jax.errors import InputError
+
+NO_TEXT = "\0"
+"""In a table, a field that is missing or holds a list. No text file has this character."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +31,7 @@ class Row:
         value = self._get(name)
         if not isinstance(value, str) or not value.strip():
             raise self._wrong(name, "text")
-        if any("\ud800" <= character <= "\udfff" for character in value):
-            raise self._wrong(name, "text without half of a surrogate pair")
-        return unicodedata.normalize("NFC", value)
+        return text.normalise(_checked(value, self.place, name))
 
     def index(self, name: str, choices: Sequence[Any]) -> int:
         """Returns which of the choices a field holds. 1 and "1" are the same."""
@@ -60,15 +61,42 @@ class Row:
 
 def read(path: epath.PathLike, encoding: str = "utf-8") -> list[Row]:
     """Returns the object on each line that is not blank."""
-    with text.fitting(str(path)):
-        found = objects(path, encoding, option="--encoding")
-        return [Row(fields, f"{path}, line {number}") for number, fields in found]
+    found = _objects(path, encoding, option="--encoding", nfc=True)
+    return [Row(fields, f"{path}, line {number}") for number, fields in found]
 
 
-def objects(
-    path: epath.PathLike, encoding: str, *, option: str, nfc: bool = True
+def as_table(
+    path: epath.PathLike, encoding: str, *, option: str
+) -> tuple[list[list[str]], list[int]]:
+    """Returns a header of all fields, nested ones too, a row for each object, and their lines."""
+    found = _objects(path, encoding, option=option, nfc=False)
+    objects = {line: dict(_cells(fields, f"{path}, line {line}")) for line, fields in found}
+    head = list(dict.fromkeys(name for cells in objects.values() for name in cells))
+    rows = [[cells.get(name, NO_TEXT) for name in head] for cells in objects.values()]
+    return [head, *rows], [min(objects), *objects]
+
+
+def _cells(fields: dict[str, Any], place: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from _cells(value, place, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            yield prefix + key, re.sub(r"\r?\n", " ", _checked(value, place, prefix + key))
+        elif value is None or value != value:  # NaN is a gap too.
+            yield prefix + key, ""
+        else:
+            yield prefix + key, NO_TEXT if isinstance(value, list) else json.dumps(value)
+
+
+def _checked(value: str, place: str, name: str) -> str:
+    if re.search("[\0\ud800-\udfff]", value):
+        raise InputError(f"{place}: {name} holds a NUL or half of a surrogate pair. Delete it.")
+    return value
+
+
+def _objects(
+    path: epath.PathLike, encoding: str, *, option: str, nfc: bool
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields the number and the object of each line that is not blank."""
     for number, line in enumerate(text.read_lines(path, encoding, option=option, nfc=nfc), 1):
         if not line.strip():
             continue

@@ -8,8 +8,8 @@ from typing import Any
 
 from etils import epath
 
-from relpos_jax.data import table, text
-from relpos_jax.data.sides import OPTIONS, Sides
+from relpos_jax.data import header, table, text
+from relpos_jax.data.sides import Sides
 from relpos_jax.errors import InputError
 from relpos_jax.storage import paths
 
@@ -91,9 +91,8 @@ def read_pairs(
             f"Give a CSV, TSV or JSON Lines file, or a prefix: {prefix!r} stands for {names[0]} "
             f"and {names[1]}."
         )
-    with text.fitting(str(found[0])):
-        rows = table.read(found[0], encoding, keep_doubtful_quotes=True)
-        return _from_table(rows, Sides(source, target, columns))
+    rows = table.read(found[0], encoding, keep_doubtful_quotes=True)
+    return _from_table(rows, Sides(source, target, columns))
 
 
 def read_aligned(source: epath.Path, target: epath.Path, encoding: str = "utf-8") -> Pairs:
@@ -111,9 +110,8 @@ def read_aligned(source: epath.Path, target: epath.Path, encoding: str = "utf-8"
             raise InputError(message)
         # Blank last lines that even the files out are likelier empty sides than an editor's extras.
         logger.warning("%s The blank lines that end the shorter are taken as empty sides.", message)
-    return Pairs.normalised(
-        sources[: max(counts)], targets[: max(counts)], str(source), str(target)
-    )
+    end = max(counts)
+    return _of_files(sources[:end], targets[:end], str(source), str(target), range(1, end + 1))
 
 
 def hold_out(pairs: Pairs, splits: Sequence[str], seed: int) -> dict[str, Pairs]:
@@ -142,41 +140,36 @@ def hold_out(pairs: Pairs, splits: Sequence[str], seed: int) -> dict[str, Pairs]
 
 
 def _from_table(found: table.Table, sides: Sides) -> Pairs:
-    chosen = sides.find(found)
-    width, columns = len(chosen.head), chosen.sides
-    fewest = text.count_filled(chosen.head) or max(columns) + 1
-    end = len(found.rows)
-    while end > chosen.skip and not any(map(str.strip, found.rows[end - 1])):
-        end -= 1
-    if end == chosen.skip:
-        raise InputError(f"{found.name} is empty but for its header. Add at least one pair.")
-    head = {chosen.head[column].strip().casefold() for column in columns}
-    sources, targets = [], []
-    for index in range(chosen.skip, end):
-        row = found.rows[index]
-        if not any(map(str.strip, row)):
-            pair = ["", ""]
-        # Spreadsheets add empty columns on the right.
-        elif len(row) < fewest or any(map(str.strip, row[width:])):
+    columns = sides.find(found)
+    # Naming the sides so is how a user says that a first row which resembles a header is a pair.
+    is_vouched = [header.folded(columns.head[i]) for i in columns.wanted] == ["source", "target"]
+    sources, targets, lines = [], [], []
+    for index, pair in header.below(found, columns):
+        if pair and found.separator and (lines or not is_vouched) and sides.names_languages(pair):
             raise InputError(
-                f"{found.place(index)}: expected {width} {found.separator}-separated columns but "
-                f"found {len(row)} in {found.show(index)}. Put one pair on each line, and in CSV "
-                "quote a sentence that holds the separator. Further columns need a header that "
-                f"names {' and '.join(sides.names)}, or {OPTIONS}."
+                f"{found.show(index)} is a header among the pairs. Check that the columns below "
+                "it are in the same order as those above, and delete this line."
             )
-        else:
-            pair = [found.cell(index, column) for column in columns]
-            is_header = {cell.strip().casefold() for cell in pair} == head != {""}
-            if found.separator and (is_header or sides.names_languages(pair)):
-                raise InputError(
-                    f"{found.place(index)}: the header is repeated, or {found.show(index)} is a "
-                    "header among the pairs. Check that the columns below it are in the same order "
-                    "as those above, and delete this line."
-                )
-        sources.append(pair[0])
-        targets.append(pair[1])
-    lines = found.lines[chosen.skip : end]
-    return Pairs.normalised(sources, targets, found.name, found.name, lines)
+        source, target = pair or ("", "")
+        sources.append(source)
+        targets.append(target)
+        lines.append(found.lines[index])
+    return _of_files(sources, targets, found.name, found.name, lines)
+
+
+def _of_files(
+    sources: list[str], targets: list[str], source_name: str, target_name: str, lines: Sequence[int]
+) -> Pairs:
+    """Empties the sides that stand for a missing value."""
+    for side, name in [(sources, source_name), (targets, target_name)]:
+        if gaps := [i for i, x in enumerate(side) if table.is_gap(x)]:
+            logger.warning(
+                "%s, line %d: %r is a missing value, so this side is empty. Such sides: %d.",
+                *(name, lines[gaps[0]], side[gaps[0]], len(gaps)),
+            )
+        for index in gaps:
+            side[index] = ""
+    return Pairs.normalised(sources, targets, source_name, target_name, lines)
 
 
 def _find(name: str) -> epath.Path | None:

@@ -4,40 +4,38 @@ import collections
 import csv
 import dataclasses
 import itertools
-import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 from etils import epath
 
-from relpos_jax.data import jsonl, quoting, text
+from relpos_jax.data import jsonl, text
 from relpos_jax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-TITLE_ROWS = 10
-"""How far down a header is looked for."""
+SAMPLE_ROWS = 200
+"""How many rows tell what a table is like."""
 
-_JSON = (".jsonl", ".ndjson", ".json")
+# How databases, R, pandas and spreadsheets write a missing value.
+_GAPS = {"\\N", "<NA>", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#DIV/0!"}
+_GAPS_UNLESS_QUOTED = {"NA", "N/A", "NaN", "nan", "NULL"}
 _UNREAD = {
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a spreadsheet"),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z"), "an archive"),
-    **dict.fromkeys((".xlf", ".xliff"), "an XLIFF file"),
-    ".parquet": "a Parquet file",
-    ".arrow": "an Arrow file",
-    ".tmx": "a TMX file",
-    ".xml": "an XML file",
-    ".sgm": "an SGML file",
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z"), "an archive"),
+    **dict.fromkeys((".xlf", ".xliff", ".tmx", ".xml", ".sgm"), "markup (TMX, XLIFF or the like)"),
+    **dict.fromkeys((".parquet", ".arrow"), "a Parquet or Arrow file"),
     ".po": "a gettext file",
-    ".pkl": "a pickle",
 }
 _SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon"}
-_SAMPLE_ROWS = 200
-_NO_TEXT = "\0"
-"""Stands for a field of JSON that is missing or holds a list. No text file has this character."""
+_DOUBLED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_ESCAPED = re.compile(r'"[^"]*(?:(?<=\\)"[^"]*)*"')
+_NEVER_QUOTED = re.compile(r"[-+]?[\d.,]*|NA|NaN|NULL|TRUE|FALSE", re.IGNORECASE)
+
+
+class _BareGap(str):
+    """One of `_GAPS_UNLESS_QUOTED` that was not quoted."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,41 +52,19 @@ class Table:
         return f"{self.name}, line {self.lines[row]}"
 
     def show(self, row: int) -> str:
-        """Returns the start of a row, for a message."""
-        return repr("\t".join(self.rows[row])[:80])
+        """Returns the place and the start of a row, for a message."""
+        start = "\t".join(self.rows[row])[:80]
+        return f"{self.place(row)}: {start!r}"
 
-    def cell(self, row: int, column: int) -> str:
-        if (found := self.rows[row][column]) == _NO_TEXT:
-            raise InputError(
-                f"{self.place(row)}: the field {self.rows[0][column]} is missing, or is not text. "
-                "Give every object the same fields, each with one text."
-            )
-        return found
 
-    def header(self, row: int) -> list[str]:
-        """Returns a row as a header. R writes no heading over its column of row numbers."""
-        head, below = self.rows[row], self.rows[row + 1 : row + _SAMPLE_ROWS]
-        numbered = (len(x) == len(head) + 1 and x[0].isdecimal() and x[-1] for x in below if any(x))
-        return ["", *head] if below and all(numbered) else head
-
-    def check_title(self, header: int) -> None:
-        """Rows above the header are left out, so refuses or points out those that may be data."""
-        wide = [row for row in range(header) if sum(map(bool, self.rows[row])) > 1]
-        if len(wide) > 1:
-            raise InputError(
-                f"{self.place(header)}: {self.show(header)} looks like a header, but has rows "
-                "above it. If they are data, move it to the top. If not, delete them."
-            )
-        if wide:
-            logger.warning(
-                "%s: %s is left out as a title, since the header is on line %d.",
-                *(self.place(wide[0]), self.show(wide[0]), self.lines[header]),
-            )
+def is_gap(cell: str) -> bool:
+    """Says whether a cell, or a line of text, stands for a missing value."""
+    return isinstance(cell, _BareGap) or cell.strip() in _GAPS
 
 
 def suffix(path: epath.PathLike) -> str:
     """Returns the ending that tells a file's format."""
-    return os.path.splitext(os.fspath(path).lower().removesuffix(".gz"))[1]
+    return os.path.splitext(re.sub(r"\.(gz|bz2|xz|zst)$", "", os.fspath(path).lower()))[1]
 
 
 def read(
@@ -98,49 +74,47 @@ def read(
     option: str = "--config.data.encoding",
     keep_doubtful_quotes: bool = False,
 ) -> Table:
-    """Reads JSON Lines if the name says so, and otherwise finds the separator in the file.
+    """Reads JSON Lines if the name says so, and otherwise TSV or CSV.
 
-    `keep_doubtful_quotes` is `quoting.undo`'s.
+    In TSV, marks that only ever enclose a few whole cells may be text or quoting. With
+    `keep_doubtful_quotes` they stay.
     """
     name = os.fspath(path)
     if kind := _UNREAD.get(suffix(path)):
         raise InputError(f"{name} is {kind}, which is not read. Save it as CSV, TSV or JSON Lines.")
-    with text.fitting(name):
-        if suffix(path) in _JSON:
-            return _from_json(name, jsonl.objects(path, encoding, option=option, nfc=False))
-        lines = text.read_lines(path, encoding, option=option, nfc=False)
-        if declared := re.fullmatch(r'"?sep=([\t,;])"?', lines[0]):  # a hint that Excel knows
-            if len(lines) == 1:
-                raise InputError(f"{name} is empty but for {lines[0]}. Give at least one row.")
-            lines[0] = ""
-        separator = declared[1] if declared else _separator(lines, name)
-        cells = sum(line.count(separator) + 2 for line in lines)  # The row counts as one more.
-        text.reserve(sum(map(len, lines)) + text.LINE_BYTES * cells)
-        if separator == "\t":
-            rows, starts = [line.split("\t") for line in lines], list(range(1, len(lines) + 1))
-            quoting.undo(rows, name, keep_doubtful_quotes)
-        else:
-            rows, starts = _from_csv(lines, separator, name)
-        if declared:
-            del rows[0], starts[0]
-        return Table(name, rows, starts, _SEPARATORS[separator])
+    if suffix(path) in (".jsonl", ".ndjson", ".json"):
+        return Table(name, *jsonl.as_table(path, encoding, option=option), None)
+    lines = text.read_lines(path, encoding, option=option, nfc=False)
+    declared = re.fullmatch(r'"?sep=([\t,;])"?', lines[0])  # a hint that Excel knows
+    separator = declared[1] if declared else _separator(lines, name)
+    if declared:
+        lines[0] = ""
+    if separator == "\t":
+        rows = _unquoted([line.split("\t") for line in lines], name, keep_doubtful_quotes)
+        starts = list(range(1, len(lines) + 1))
+    else:
+        rows, starts = _from_csv(lines, separator, name)
+    for row, start in zip(rows, starts, strict=True):
+        for column, cell in enumerate(map(str.strip, row)):
+            if cell in _GAPS_UNLESS_QUOTED and f'"{cell}"' not in lines[start - 1]:
+                row[column] = _BareGap(cell)
+    skip = bool(declared)
+    if not any(cell.strip() for row in rows[skip:] for cell in row):
+        raise InputError(f"{name} has only empty cells. Give at least one row.")
+    return Table(name, rows[skip:], starts[skip:], _SEPARATORS[separator])
 
 
 def _separator(lines: list[str], name: str) -> str:
-    """Returns the one that gives the most rows the same number of cells."""
-    sample = list(itertools.islice(filter(str.strip, lines), _SAMPLE_ROWS))
+    """Returns a tab if there are any, or else the one that gives the most rows equal widths."""
+    sample = list(itertools.islice(filter(str.strip, lines), SAMPLE_ROWS))
     tabbed = sum("\t" in line for line in sample)
-    if 2 * tabbed > len(sample) or (tabbed and suffix(name) != ".csv"):
+    if tabbed > (len(sample) / 2 if suffix(name) == ".csv" else 0):
         return "\t"
-
-    def fit(separator: str) -> int:
-        # A line at a time, and without CRs: here no fault may stop the count.
-        lone = (line[: csv.field_size_limit()].replace("\r", " ") for line in sample)
-        rows = (next(csv.reader([x], delimiter=separator, skipinitialspace=True)) for x in lone)
-        widths = collections.Counter(len(row) for row in rows if len(row) > 1)
-        return max(widths.values(), default=0)
-
-    commas, semicolons = fit(","), fit(";")
+    unquoted = [re.sub(r'"[^"]*"', "", line) for line in sample]
+    commas, semicolons = (
+        max(collections.Counter(x.count(mark) for x in unquoted if mark in x).values(), default=0)
+        for mark in ",;"
+    )
     if commas == semicolons > 0:
         raise InputError(
             f"{name}: both commas and semicolons could separate the columns. Put a line 'sep=;' or "
@@ -150,67 +124,71 @@ def _separator(lines: list[str], name: str) -> str:
 
 
 def _from_csv(lines: list[str], separator: str, name: str) -> tuple[list[list[str]], list[int]]:
-    def parse(source: Iterable[str]) -> tuple[list[list[str]], list[int]]:
-        ended = (f"{line}\n" for line in source)
-        reader = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True)
-        rows, starts = [], [1]
-        try:
-            for row in reader:
-                rows.append(row)
-                starts.append(reader.line_num + 1)
-        except csv.Error as error:
-            raise InputError(
-                f"{name}, line {starts[-1]}: {lines[starts[-1] - 1][:60]!r} is not valid CSV "
-                f"({error}). Enclose each cell that holds a quotation mark or a line break in "
-                "quotation marks, and double those inside it."
-            ) from None
-        return rows, starts[:-1]
-
+    ended = (f"{line}\n" for line in lines)
+    reader = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True)
+    rows, starts = [], [1]
     try:
-        rows, starts = parse(lines)
-    except InputError:
-        if not any('\\"' in line for line in lines):
-            raise
-        rows, starts = parse(line.replace('\\"', '""') for line in lines)  # as R writes them
+        for row in reader:
+            rows.append([cell.replace("\n", " ") for cell in row])
+            starts.append(reader.line_num + 1)
+    except csv.Error as error:
+        if '\\"' in lines[starts[-1] - 1]:  # as R's write.table has it
+            return _from_csv([line.replace('\\"', '""') for line in lines], separator, name)
+        raise InputError(
+            f"{name}, line {starts[-1]}: {lines[starts[-1] - 1][:60]!r} is not valid CSV "
+            f"({error}). Enclose each cell that holds a quotation mark or a line break in "
+            "quotation marks, and double those inside it."
+        ) from None
     if len(rows) < len(lines):
-        first = next(i for i, row in enumerate(rows) if any("\n" in cell for cell in row))
         logger.warning(
             "%s, line %d: a quoted cell goes on in the next line. All such line breaks are read "
             "as spaces. If the lines are separate rows, close the quotation mark.",
-            *(name, starts[first]),
+            *(name, next(a for a, b in itertools.pairwise(starts) if b > a + 1)),
         )
-        rows = [[cell.replace("\n", " ") for cell in row] for row in rows]
-    return rows, starts
+    return rows, starts[:-1]
 
 
-def _from_json(name: str, objects: Iterator[tuple[int, dict[str, Any]]]) -> Table:
-    columns: dict[str, int] = {}
-    rows, lines = [], []
-    for line, fields in objects:
-        cells = dict(_leaves(fields, f"{name}, line {line}"))
-        for field in cells:
-            columns.setdefault(field, len(columns))
-        rows.append([cells.get(field, _NO_TEXT) for field in columns])
-        lines.append(line)
-    for row in rows:
-        row += [_NO_TEXT] * (len(columns) - len(row))
-    return Table(name, [list(columns), *rows], [lines[0], *lines], None)
+def _unquoted(rows: list[list[str]], name: str, keep_doubtful: bool) -> list[list[str]]:
+    """Undoes the quoting of a TSV file, if the whole file shows that it is quoted.
+
+    `csv` cannot tell: it would strip the marks from dialogue, and join the lines after an open one.
+    """
+    cells = [cell.strip() for row in rows for cell in row]
+    enclosed = list(filter(_is_enclosed, cells))
+    if not enclosed:
+        return rows
+    bare = list(filter(_is_bare_text, cells))
+    under_header = itertools.chain.from_iterable(rows[len(rows) > 2 :])
+    style = next((x for x in (_DOUBLED, _ESCAPED) if all(map(x.fullmatch, enclosed))), None)
+    is_regular = style is not None and not any('"' in cell for cell in bare)
+    # Excel quotes the cells that hold a mark or a comma, and no others.
+    is_excel = all("," in cell for cell in enclosed) and not any("," in cell for cell in bare)
+    is_certain = not keep_doubtful or is_excel or any('"' in cell[1:-1] for cell in enclosed)
+    if not any(map(_is_bare_text, under_header)) or (is_regular and is_certain):
+        logger.info("%s is quoted as a spreadsheet does it, so the quoting is undone.", name)
+        inner = '\\"' if style is _ESCAPED else '""'
+        return [
+            [x.strip()[1:-1].replace(inner, '"') if _is_enclosed(x) else x for x in row]
+            for row in rows
+        ]
+    if len(enclosed) > 2 * len(bare):
+        raise InputError(
+            f"{name}: most cells are in quotation marks, but {bare[0][:60]!r} is not. Quote every "
+            "cell, and double the marks that are text."
+        )
+    if len(enclosed) >= sum('"' in cell for cell in bare):
+        logger.warning(
+            "%s: quotation marks enclose %d cells, such as %.60s, and are kept as text. If a "
+            "spreadsheet added them, save the file with all cells quoted, or none.",
+            *(name, len(enclosed), enclosed[0]),
+        )
+    return rows
 
 
-def _leaves(fields: dict[str, Any], place: str, prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, place, f"{prefix}{key}.")
-        elif isinstance(value, str):
-            if re.search("[\0\ud800-\udfff]", value):
-                raise InputError(
-                    f"{place}: {prefix}{key} holds a NUL or half of a surrogate pair. Delete it."
-                )
-            yield prefix + key, re.sub(r"\r?\n", " ", value)
-        elif isinstance(value, list):
-            yield prefix + key, _NO_TEXT
-        else:
-            yield (
-                prefix + key,
-                "" if value is None or value != value else json.dumps(value),
-            )  # NaN is a gap.
+def _is_bare_text(cell: str) -> bool:
+    return not (_is_enclosed(cell) or _NEVER_QUOTED.fullmatch(cell.strip()))
+
+
+def _is_enclosed(cell: str) -> bool:
+    cell = cell.strip()
+    return len(cell) > 1 and cell[0] == cell[-1] == '"'

@@ -98,6 +98,13 @@ def test_a_malformed_row_is_named(tmp_path, old, new, message):
         read(tmp_path, SAMPLE.replace(old, new, 1))
 
 
+def test_a_treebank_without_its_text_is_refused(tmp_path):
+    hidden = SAMPLE.replace("\t#\t#", "\t_\t_").replace("10 000", "_")
+    with pytest.raises(InputError, match=r"line 8: every FORM .* published without its text"):
+        read(tmp_path, hidden)
+    assert read(tmp_path, hidden.replace("nmod:desc", "punct"))[1].words == ["_", "_"]
+
+
 def test_the_english_web_treebank_has_its_published_size(data_dir):
     sentences = conllu.read(data_dir / "ud_ewt/en_ewt-ud-test.conllu.gz")
     assert (len(sentences), sum(len(s.words) for s in sentences)) == (2077, 25094)

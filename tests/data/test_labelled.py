@@ -56,21 +56,23 @@ def test_what_the_standard_library_writes_is_read_back(tmp_path_factory, texts, 
 
 
 def test_a_stray_carriage_return_stays_in_its_text(tmp_path):
-    (tmp_path / "a").write_bytes(b"a\rb\t1\n")
-    assert pairs(glue.read(tmp_path / "a", ("1", "2"))) == [("a\rb", "1")]
-    (tmp_path / "a").write_bytes(b'{"a": "a\rb"}\n')
+    (tmp_path / "a").write_bytes(b"a\rb\t1\n" * 2)
+    assert pairs(glue.read(tmp_path / "a", ("1", "2"))) == [("a\rb", "1")] * 2
+    (tmp_path / "a").write_bytes(b'{"a": "a\rb"}\n' * 2)
     assert jsonl.read(tmp_path / "a")[0].text("a") == "a\rb"
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"sentence\tlabel\n\na\t1\tx\n", "line 3: there are 3 columns, but 2 on line 1"),
-        (b"sentence|label\na|1\n", "line 1: there must be one column 'sentence'"),
-        (b"sentence\tlabel\tlabel\na\t1\t0\n", "one column 'label'"),
+        (b"sentence\tlabel\n\na\t1\tx\n", "line 3: .* has 3 tab-separated columns, where 2"),
+        (b"sentence|label\na|1\n", "line 1: .* does not have the columns 'sentence'"),
+        (b"sentence\tlabel\tlabel\na\t1\t0\n", "several columns for label"),
         (b"sentence\tlabel\na\t\n", "line 2: column label is empty"),
+        (b'"sentence","label"\n"a","NA"\n"b",NA\n', "line 3: column label is NA, so"),
+        (b"sentence\tlabel\n#N/A\t1\n", "line 2: column sentence is #N/A"),
         (b"sentence\tlabel\na\t1\nsentence\tlabel\n", "line 3: the header is repeated"),
-        (b"sentence\tlabel\n", "a header and no rows"),
+        (b"sentence\tlabel\n", "empty but for its header"),
         (b"sentence\tlabel\na\tyes\n", "line 2: the label is 'yes'. Give one of 0, 1"),
         (b"sentence\tlabel\n\xe9\t1\n", "line 2: .*--config.data.encoding=cp1252"),
     ],
@@ -85,8 +87,13 @@ def test_a_malformed_table_is_refused(tmp_path, content, message):
     ("labels", "message"),
     [
         ("label 0 1 0 1 0 1", "line 1: no other row has the label 'label'. If this is a header"),
+        ("0 1 0 1 0 1 3", "line 7: no other row has the label '3'.* a total"),
         ("yes no Yes", "line 3: the label is 'Yes', but 'yes'"),
         ("1 0 1.0", "line 3: the label is '1.0', but '1'"),
+        ("0 1 2 -1 " * 3, "line 4: the label '-1' seems to mark a missing one. Such rows: 3"),
+        ("0 1 " * 9 + "-1 -1", "line 19: the label '-1' seems"),
+        ("1 2 None " * 3, "line 3: the label 'None' seems"),
+        ("yes no " * 9 + "- -", "line 19: the label '-' seems"),
     ],
 )
 def test_no_label_becomes_a_class_by_accident(tmp_path, labels, message):
@@ -95,10 +102,16 @@ def test_no_label_becomes_a_class_by_accident(tmp_path, labels, message):
         glue.labels(glue.read(tmp_path / "a", ("1", "2")))
 
 
+@pytest.mark.parametrize("labels", ["-1 1", "-1 0 1", "-1 -2 0 1 2", "+ -", "hate none spam"])
+def test_classes_may_resemble_a_missing_label(tmp_path, labels):
+    (tmp_path / "a").write_text("".join(f"text\t{label}\n" for label in labels.split() * 2))
+    assert glue.labels(glue.read(tmp_path / "a", ("1", "2"))) == sorted(labels.split())
+
+
 def test_a_label_of_one_row_is_pointed_out(tmp_path, caplog):
-    (tmp_path / "a").write_text("SENTENCE\tLabel\na\t1\nb\t0\nc\t1\nd\t0\nTotal\t2\n")
+    (tmp_path / "a").write_text("SENTENCE\tLabel\na\t1\nb\t0\nc\t2\nd\t0\ne\t1\n")
     assert glue.labels(glue.read(tmp_path / "a", COLUMNS)) == ["0", "1", "2"]
-    assert "line 6: no other row has the label '2'" in caplog.text
+    assert "line 4: no other row has the label '2'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -109,7 +122,7 @@ def test_a_label_of_one_row_is_pointed_out(tmp_path, caplog):
         ("[1]", "this is a list"),
         ('{"b": 0}', "the field a is missing"),
         ('{"a": null}', "a is None. Give text"),
-        ('{"a": "\\ud83d"}', "a is .*surrogate"),
+        ('{"a": "\\ud83d"}', "a holds .*surrogate"),
         ('{"a": "x", "b": 2}', "b is 2. Give one of 0, 1"),
     ],
     ids=lambda text: text[:20],

@@ -1,14 +1,12 @@
 """Pairs and labelled texts in the tables that people keep them in."""
 
 import csv
-import gzip
 import io
 import json
-import types
 
 import pytest
 
-from relpos_jax.data import glue, parallel, text
+from relpos_jax.data import glue, parallel
 from relpos_jax.errors import InputError
 
 PAIRS = [("Yes, sir.", "Ja; gut."), ('A 5" nail', 'Ein "Nagel"'), ("Go \\ on", "Größer")]
@@ -62,6 +60,7 @@ FILES = {
     "r.tsv": joined([("en", "de"), *PAIRS], cell=as_r),
     "r with row names.tsv": joined([("en", "de"), *NUMBERED], cell=as_r),
     "r.csv": joined([("en", "de"), *PAIRS], ",", as_r),
+    "bare header.tsv": "en\tde\n" + joined(PAIRS, cell='"{}"'.format),
     "never doubled.tsv": joined(PAIRS, cell='"{}"'.format),
     "hub.jsonl": objects({"id": 1, "translation": {"de": de, "en": en}} for en, de in PAIRS),
     "flat.json": objects({"src": en, "tgt": de} for en, de in PAIRS),
@@ -94,12 +93,56 @@ def test_a_header_tells_the_direction(read, header):
     assert read("a.tsv", under(*header)) == PAIRS
 
 
+WORDS = [("house", "Haus"), ("dog", "Hund"), ("to go", "gehen"), ("red", "rot")]
+COUNTED = [("one two two one one", "eins zwei zwei eins eins")] * 5
+
+
 @pytest.mark.parametrize(
-    "pair",
-    [("German", "Deutsch"), ("No", "Nein"), ("Text", "Text"), ("Speak German", "Sprich Deutsch")],
+    "rows",
+    [
+        [("Go.", "Geh."), *PAIRS],
+        [("the cat sat on the mat", "die Katze saß auf der Matte"), *PAIRS],
+        [("answer", "Antwort"), *WORDS],
+        [("it", "es"), *WORDS],
+        [("one", "eins"), *COUNTED],
+    ],
+    ids=lambda rows: rows[0][0],
 )
-def test_a_first_pair_that_resembles_a_header_is_kept(read, pair):
-    assert read("a.tsv", joined([pair, *PAIRS])) == [pair, *PAIRS]
+def test_a_first_pair_like_the_others_is_kept(read, rows):
+    assert read("a.tsv", joined(rows)) == rows
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("answer", "question"), *PAIRS],
+        [("Antwort", "Frage"), *PAIRS],
+        [("What we replied", "What they asked"), *COUNTED],
+        [("Back", "Front"), *WORDS],
+        [("completion", "prompt"), *WORDS],
+        [("total", "sum"), ("3", "1 + 2"), ("7", "3 + 4")],
+        [("it", "es"), *PAIRS],
+    ],
+    ids=lambda rows: rows[0][0],
+)
+def test_a_first_row_unlike_the_others_is_asked_about_and_either_answer_works(read, rows):
+    with pytest.raises(InputError, match=r"line 1: .* looks like a header"):
+        read("a.csv", written(rows))
+    assert read("a.csv", written(rows), columns=rows[0][::-1]) == [x[::-1] for x in rows[1:]]
+    assert read("a.csv", written([("source", "target"), *rows])) == rows
+
+
+def test_a_header_of_the_sides_vouches_for_the_first_pair(read):
+    rows = [("German", "English"), *PAIRS]
+    assert read("a.tsv", joined([("source", "target"), *rows])) == rows
+
+
+@pytest.mark.parametrize("gap", ["#N/A", "\\N", "#VALUE!", "NA", "NaN", "NULL"])
+def test_a_missing_value_is_an_empty_side_and_is_counted(read, gap, caplog):
+    assert read("a.csv", f'"en","de"\n"a",{gap}\n"b",{gap}\n"c","NA"\n') == [
+        *(("a", ""), ("b", ""), ("c", "NA"))
+    ]
+    assert "line 2" in caplog.text and "Such sides: 2" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -124,12 +167,6 @@ def test_a_nan_in_json_is_a_gap(read):
     assert read("a.jsonl", objects([{"en": "a", "de": float("nan")}])) == [("a", "")]
 
 
-def test_words_that_are_codes_of_languages_are_a_pair_in_a_list_of_words(read):
-    assert read("a.tsv", "it\tes\nI\tich\n") == [("it", "es"), ("I", "ich")]
-    with pytest.raises(InputError, match="looks like a header"):
-        read("a.tsv", under("it", "es"))
-
-
 @pytest.mark.parametrize("content", [FILES["deu.txt"], joined(PAIRS)])
 def test_tatoeba_has_english_first_whatever_the_direction(read, content):
     assert read("deu.txt", content, ("de", "en")) == [(de, en) for en, de in PAIRS]
@@ -144,12 +181,8 @@ def test_two_options_name_the_columns(read):
     for columns, message in {("1", ""): "or neither", ("1", "4"): "are 3 columns"}.items():
         with pytest.raises(InputError, match=message):
             read("a.csv", written(NUMBERED), columns=columns)
-
-
-def test_one_bare_row_does_not_leave_a_quoted_file_quoted(read, caplog):
-    content = '"a"\t"A"\n"b"\t"B"\n5" nail\t"Nagel"\n'
-    assert read("a.tsv", content) == [("a", "A"), ("b", "B"), ('5" nail', "Nagel")]
-    assert "such as line 3" in caplog.text
+    with pytest.raises(InputError, match="its names or numbers from 1"):
+        read("a.csv", written([(0, 1, 2), *NUMBERED]), columns=("1", "2"))
 
 
 def test_a_line_break_in_a_cell_becomes_a_space(read, caplog):
@@ -166,17 +199,18 @@ def test_a_line_break_in_a_cell_becomes_a_space(read, caplog):
         ("a.tsv", under("English", "Translation"), "looks like a header"),
         ("a.tsv", joined(PAIRS) + under("de", "en"), "line 4: .* has rows above it"),
         ("a.tsv", joined(PAIRS * 4) + under("German", "English"), "line 13: .* among the pairs"),
-        ("a.csv", "en_US,en_GB,German\na,b,c\n", "several columns for one side"),
+        ("a.csv", "en_US,en_GB,German\na,b,c\n", "several columns for en"),
+        ("a.tsv", '"a"\t"A"\n"b"\t"B"\n5" nail\t"C"\n', "most cells are in quotation marks"),
         ("a.csv", "a,b;c\nd,e;f\n", "both commas and semicolons"),
         ("a.csv", 'a,A\n"b,B\nc,C\n', "line 2: .* is not valid CSV"),
-        ("a.csv", "a,A\nb,B\nYes, sir,Ja\n", "line 3: expected 2 comma-separated columns"),
+        ("a.csv", "a,A\nb,B\nYes, sir,Ja\n", "line 3: .* 3 comma-separated columns, where 2"),
         ("a.jsonl", '{"en": "a", "de": "A"}\n{"en": "b"}', "line 2: the field de is missing"),
         ("a.jsonl", '{"en": "a", "de": ["A"]}', "line 1: the field de .* is not text"),
         ("a.jsonl", '{"en": "a", "fr": "A"}', "does not name both en and de"),
         ("fra.txt", FILES["deu.txt"], "Tatoeba's file for en and fr"),
         ("a.xlsx", "PK", "a.xlsx is a spreadsheet"),
-        ("a.parquet", "PAR1", "is a Parquet file"),
-        ("a.tmx", "<tmx>", "is a TMX file"),
+        ("a.parquet", "PAR1", "is a Parquet"),
+        ("a.tmx", "<tmx>", "TMX"),
         ("a.en", "a\n", "names one side"),
     ],
     ids=lambda value: value[:24],
@@ -224,7 +258,6 @@ LABELLED = [("sentence", "label"), ("Yes, sir.", "1"), ('A 5" nail', "0"), ("Go"
     [
         ("title.tsv", "CoLA, train\n\n" + joined(LABELLED)),
         ("r.tsv", joined(LABELLED, cell=lambda x: x if x.isdecimal() else as_r(x))),
-        ("nail.tsv", joined(LABELLED, cell=lambda x: x if '"' in x else f'"{x}"')),
         ("a.csv", written(LABELLED, delimiter=";")),
         ("a.jsonl", objects({"sentence": a, "label": int(b)} for a, b in LABELLED[1:])),
     ],
@@ -233,14 +266,3 @@ LABELLED = [("sentence", "label"), ("Yes, sir.", "1"), ('A 5" nail', "0"), ("Go"
 def test_classification_reads_the_same_tables(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     assert [(*x.texts, x.label) for x in glue.read(tmp_path / name, LABELLED[0])] == LABELLED[1:]
-
-
-@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.tsv.gz"])
-def test_a_file_too_large_for_memory_is_named(tmp_path, monkeypatch, name):
-    content = b"a\tb\n" * 2**20
-    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
-    monkeypatch.setattr(
-        text.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=2**22)
-    )
-    with pytest.raises(InputError, match=f"{name} is too large for this machine's memory"):
-        parallel.read_pairs(str(tmp_path / name), "en", "de")

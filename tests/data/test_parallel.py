@@ -62,8 +62,16 @@ def test_dialogue_keeps_its_quotation_marks(read):
 
 
 def test_marks_that_may_be_a_spreadsheets_are_kept_with_a_warning(read, caplog):
-    assert read(tsv='"Yes, sir."\tJa.\nNo.\tNein.\n')[0] == ('"Yes, sir."', "Ja.")
-    assert 'such as "Yes, sir.", and are kept as text' in caplog.text
+    assert read(tsv='"Yes."\tJa.\nNo.\tNein.\n')[0] == ('"Yes."', "Ja.")
+    assert 'such as "Yes.", and are kept as text' in caplog.text
+
+
+def test_marks_around_just_the_cells_with_a_comma_are_excels(read):
+    assert read(tsv='"Yes, sir."\tJa.\nNo.\tNein.\n')[0] == ("Yes, sir.", "Ja.")
+
+
+def test_a_pasted_column_may_have_missing_values(read):
+    assert read(en="a\nb\n", de="#N/A\nNA\n") == [("a", ""), ("b", "NA")]
 
 
 cell = st.text('ab" ,é', max_size=5).map("x{}".format)
@@ -81,17 +89,17 @@ def test_tables_read_the_same_however_they_are_quoted(tmp_path_factory, rows, qu
             file.writelines(f"{a}\t{b}\n" for a, b in rows)
         else:
             csv.writer(file, "excel-tab", quoting=quoting).writerows(rows)
-    pairs = read_pairs(str(path), "en", "de")
+    pairs = read_pairs(str(path), "en", "de", columns=("1", "2"))
     assert list(zip(pairs.sources, pairs.targets, strict=True)) == rows
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a\tA\nb,B\n", "line 2: .* found 1 in 'b,B'"),
-        ("a\tA\n\nb\tB\tC\n", "line 3: .* found 3.* header that names en and de"),
+        ("a\tA\nb,B\n", "line 2: 'b,B' has 1 tab-separated"),
+        ("a\tA\n\nb\tB\tC\n", "line 3: .* has 3 .* need a header"),
         ("en\tfr\na\tA\n", "line 1: .* looks like a header, but does not name both en and de"),
-        ("id\ten\tde\tnote\na\tA\tsure\n", "line 2: expected 4 .* found 3"),
+        ("id\ten\tde\tnote\na\tA\tsure\n", "line 2: .* has 3 .* where 4"),
         ("en\tde\na\tA\nDE\tEN\t\nB\tb\n", "line 3: the header is repeated"),
         ("en\tde\n", "empty but for its header"),
     ],

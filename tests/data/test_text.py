@@ -22,6 +22,10 @@ clean_lines = st.lists(st.text(letters, max_size=8), max_size=6).map(
 )
 
 
+def read_stream(stream, name, encoding="utf-8"):
+    return [line for lines in text.arriving_lines(stream, name, encoding) for line in lines]
+
+
 def pipe(content):
     reader, writer = os.pipe()
     os.write(writer, content)
@@ -34,17 +38,17 @@ def pipe(content):
     lines=clean_lines,
     line_end=st.sampled_from(["\n", "\r\n", "\r"]),
     last_ends=st.integers(0, 3),
-    encoding=st.sampled_from([None, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+    encoding=st.sampled_from([None, "utf-8", "utf-16-le", "utf-16-be"]),
     form=st.sampled_from(["NFC", "NFD"]),
-    zipped=st.booleans(),
+    pack=st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress]),
 )
 def test_every_way_of_saving_reads_the_same(
-    tmp_path_factory, lines, line_end, last_ends, encoding, form, zipped
+    tmp_path_factory, lines, line_end, last_ends, encoding, form, pack
 ):
     content = unicodedata.normalize(form, line_end.join(lines) + line_end * last_ends)
     data = ("\ufeff" + content).encode(encoding) if encoding else content.encode()
     path = tmp_path_factory.getbasetemp() / "mon corpus é.txt"
-    path.write_bytes(gzip.compress(data) if zipped else data)
+    path.write_bytes(pack(data))
     assert text.read_lines(path) == lines
 
 
@@ -55,7 +59,7 @@ def test_every_way_of_saving_reads_the_same(
 )
 def test_any_bytes_give_text_or_a_message(head, body):
     try:
-        lines = text.read_stream(io.BytesIO(head + body), "the input")
+        lines = read_stream(io.BytesIO(head + body), "the input")
     except InputError as error:
         assert str(error).startswith("the input")
     else:
@@ -65,32 +69,24 @@ def test_any_bytes_give_text_or_a_message(head, body):
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_stray_separators_do_not_split_a_line(end):
     line = "a\rb\u2028c\fd\x85e"
-    assert text.read_stream(io.BytesIO(f"{line}{end}z{end}".encode()), "x") == [line, "z"]
+    assert read_stream(io.BytesIO(f"{line}{end}z{end}".encode()), "x") == [line, "z"]
 
 
-@pytest.mark.parametrize(("content", "warns"), [(b"a\rb\rc\n", True), (b"a\rb\nc\n", False)])
-def test_a_cr_file_that_an_editor_ended_with_lf_gets_a_warning(caplog, content, warns):
-    text.read_stream(io.BytesIO(content), "x")
-    assert ("x is read as one line" in caplog.text) == warns
-
-
-def test_a_cr_file_may_be_longer_than_the_line_limit(monkeypatch):
-    monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 10)
-    assert text.read_stream(io.BytesIO(b"abc\r\r" * 20), "x") == ["abc", ""] * 20
-    with pytest.raises(InputError, match="line 2: it is over the limit of 10 characters"):
-        text.read_stream(io.BytesIO(b"ok\n" + b"x" * 11), "x")
+def test_a_line_may_be_longer_than_what_is_read_at_once():
+    assert read_stream(io.BytesIO(b"abc\r" * 2**19), "x") == ["abc"] * 2**19
+    assert read_stream(io.BytesIO("aé".encode() * 2**20), "x") == ["aé" * 2**20]
 
 
 def test_a_pipe_keeps_its_blank_lines():
     with pipe(gzip.compress(b"\na") + gzip.compress(b"\n\n")) as stream:
-        assert text.read_stream(stream, "x") == ["", "a", ""]
+        assert read_stream(stream, "x") == ["", "a", ""]
 
 
 def test_a_terminal_is_read_up_to_the_first_ctrl_d():
     keyboard, terminal = os.openpty()
     with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stream:
         keys.write(b"a\n\x04later\n" + b"\x04" * 5)
-        assert text.read_stream(stream, "x") == ["a"]
+        assert read_stream(stream, "x") == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -98,14 +94,17 @@ def test_a_terminal_is_read_up_to_the_first_ctrl_d():
     [("Größe €", "cp1252"), ("Привет", "cp1251"), ("你好图书馆", "gbk"), ("今日は", "sjis")],
 )
 def test_a_named_encoding_is_used_unless_the_file_has_a_mark(line, encoding):
-    assert text.read_stream(io.BytesIO(line.encode(encoding)), "x", encoding) == [line]
-    assert text.read_stream(io.BytesIO(line.encode("utf-8-sig")), "x", encoding) == [line]
+    assert read_stream(io.BytesIO(line.encode(encoding)), "x", encoding) == [line]
+    assert read_stream(io.BytesIO(line.encode("utf-8-sig")), "x", encoding) == [line]
 
 
 def test_an_unknown_encoding_is_refused(tmp_path):
     (tmp_path / "a").write_text("a")
     with pytest.raises(InputError, match="'klingon', which is not an encoding"):
         text.read_lines(tmp_path / "a", encoding="klingon")
+    (tmp_path / "a").write_bytes("ab".encode("utf-16-le"))
+    with pytest.raises(InputError, match="Give the byte order"):
+        text.read_lines(tmp_path / "a", encoding="utf-16")
 
 
 @pytest.mark.parametrize(
@@ -116,10 +115,11 @@ def test_an_unknown_encoding_is_refused(tmp_path):
         (b"ok\ncut \xc3", "line 2: .* not UTF-8"),
         ("a\nb".encode("utf-16")[:-1], "line 2: .* not UTF-16"),
         ("größer\n".encode("utf-16-le"), "line 1: .*utf-16-le"),
-        (bz2.compress(b"text"), "is an archive"),
-        (lzma.compress(b"text"), "is an archive"),
+        ("a\nb".encode("utf-32"), "line 1: .*Save the file as UTF-8"),
+        (b"a\rb\rc\n", "CRs inside its only line"),
+        (lzma.compress(b"text")[:-9], "is damaged"),
         (b"PK\x03\x04\x14\x00", "or an Office file"),
-        (gzip.compress(b"some text\n" * 9, mtime=0)[:-6], "damaged gzip"),
+        (gzip.compress(b"some text\n" * 9, mtime=0)[:-6], "is damaged"),
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n\r\n", "is empty"),
     ],
@@ -154,8 +154,8 @@ class Trickle(io.BytesIO):
 
 @seeded
 @given(
-    content=st.text("aé\u0301 \r\n\ufeff", max_size=12),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    content=st.text("aé\u0301 \r\n\ufeff", max_size=12).map("a\nb\n{}".format),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     size=st.integers(1, 9),
     zipped=st.booleans(),
 )
@@ -163,13 +163,12 @@ def test_arriving_lines_are_those_of_the_whole(content, encoding, size, zipped):
     data = gzip.compress(content.encode(encoding)) if zipped else content.encode(encoding)
     stream = Trickle(data)
     stream.size = size
-    arrived = [line for lines in text.arriving_lines(stream, "x") for line in lines]
-    assert arrived == text.read_stream(io.BytesIO(data), "x")
+    assert read_stream(stream, "x") == read_stream(io.BytesIO(data), "x")
 
 
 def test_a_line_arrives_before_the_next_is_read_and_a_later_fault_has_its_number():
-    stream = Trickle(b"a\nb\nca\xe9\n")
+    stream = Trickle(b"ab\nb\nca\xe9\n")
     arriving = text.arriving_lines(stream, "x")
-    assert (next(arriving), stream.tell()) == (["a"], 2)
+    assert (next(arriving), stream.tell()) == (["ab"], 3)
     with pytest.raises(InputError, match="x, line 3: the bytes at column 3"):
         list(arriving)
