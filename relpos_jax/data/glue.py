@@ -87,10 +87,10 @@ def labels(examples: Sequence[Example]) -> list[str]:
                 "earlier row. Spell them alike, or give the two classes clearly different names."
             )
     gaps = {label for label in counts if _marks_a_gap(label, counts)}
-    if example := next((x for x in examples if x.label in gaps), None):
+    if gap := next((example for example in examples if example.label in gaps), None):
         raise InputError(
-            f"{example.place}: the label {example.label!r} seems to mark a missing one. Such rows: "
-            f"{counts[example.label]}. Delete them or, if this is a class, give it another name."
+            f"{gap.place}: the label {gap.label!r} seems to mark a missing one. Such rows: "
+            f"{counts[gap.label]}. Delete them or, if this is a class, give it another name."
         )
     if lone:
         logger.warning(

@@ -143,7 +143,8 @@ def _from_table(found: table.Table, sides: Sides) -> Pairs:
     columns = sides.find(found)
     # Naming the sides so is how a user says that a first row which resembles a header is a pair.
     is_vouched = [header.folded(columns.head[i]) for i in columns.wanted] == ["source", "target"]
-    sources, targets, lines = [], [], []
+    sources, targets = [], []
+    lines: list[int] = []
     for index, pair in header.below(found, columns):
         if pair and found.separator and (lines or not is_vouched) and sides.names_languages(pair):
             raise InputError(
