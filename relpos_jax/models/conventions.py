@@ -44,6 +44,7 @@ class Conventions:
     """A norm of the sum of all embeddings."""
 
     # At the output.
+    logits: bool = True
     output_transform: bool = False
     """A projection, the activation and a norm before the logits."""
     scale_output: bool = False

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from relpos_jax.core.products import product
 from relpos_jax.core.visibility import blank
-from relpos_jax.errors import checks
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import block, sequence
 from relpos_jax.models.architecture import ACTIVATIONS, Architecture
 from relpos_jax.models.block import Hidden
@@ -64,6 +64,11 @@ class Embedding(nn.Module):
 
     def logits(self, hidden: Float[Array, "*n features"]) -> Float[Array, "*n vocab"]:
         arch, conventions = self.arch, self.arch.conventions
+        if not conventions.logits:
+            raise InputError(
+                "This model came without a trained masked-language head, so it has no logits. Use "
+                "`hidden`, fine-tune it to classify, or load a model that has such a head."
+            )
         # Given two leading axes, XLA's CPU backend transposes the logits for the table's gradient.
         x = sequence.as_rows(hidden)
         if conventions.output_transform:

@@ -22,6 +22,7 @@ from relpos_jax.pretrained.lazy import Lazy
 from relpos_jax.storage import paths
 
 _WEIGHTS = "model.safetensors"
+_INDEX = f"{_WEIGHTS}.index.json"
 
 
 class NotCachedError(InputError):
@@ -86,11 +87,51 @@ class Files:
             raise InputError(f"{path} does not hold a JSON object. Copy it again.")
         return values
 
+    def has(self, file: str) -> bool:
+        """For a small file that few models have. It counts as absent if nobody can be asked."""
+        try:
+            return self.find(file) is not None
+        except NotCachedError:
+            return False
+
+    def refuse_adapter(self) -> None:
+        """Merging is no answer, since some tools store merged weights beside their adapter."""
+        names = ["adapter_config.json", *self._matching("adapter_model.*")]
+        for name in filter(self.has, names):
+            raise InputError(
+                f"{self.name} holds an adapter ({name}), such as LoRA's, which is not applied. "
+                "Merge it with peft's merge_and_unload and save that in a new folder. Or, if the "
+                "weights beside it are the ones you want, give a folder without the adapter."
+            )
+
+    def _matching(self, pattern: str) -> list[str]:
+        return sorted(path.name for path in self.folder.glob(pattern)) if self.folder else []
+
     def weight_files(self) -> list[epath.Path]:
         """Returns the local paths of model.safetensors, or of its shards in order."""
         if path := self.find(_WEIGHTS):
+            shards = self._matching("model-*-of-*.safetensors")
+            if self.has(_INDEX):
+                # An index whose shards have been deleted does no harm.
+                listed = [x for x in self._shards() if x != _WEIGHTS]
+                shards += [x for x in listed if self.folder is None or self.has(x)]
+            if shards:
+                raise InputError(
+                    f"{self.name} has both {_WEIGHTS} and shards, such as {shards[0]}, so one of "
+                    "them may be left from an earlier save. Give a folder with only the right one."
+                )
             return [path]
-        index = self.json(f"{_WEIGHTS}.index.json")
+        found = []
+        for shard in self._shards():
+            if (path := self.find(shard)) is None:
+                raise InputError(
+                    f"{self.name} lacks {shard}, which its index lists. Copy it again."
+                )
+            found.append(path)
+        return found
+
+    def _shards(self) -> list[str]:
+        index = self.json(_INDEX)
         if index is None:
             raise InputError(
                 f"{self.name} has no {_WEIGHTS}. Other formats are pickles, which can run code, "
@@ -100,14 +141,7 @@ class Files:
         shards = index.get("weight_map")
         if not isinstance(shards, dict):
             raise InputError(f"The index of {self.name} has no weight_map. Copy it again.")
-        found = []
-        for shard in sorted(set(map(str, shards.values()))):
-            if (path := self.find(shard)) is None:
-                raise InputError(
-                    f"{self.name} lacks {shard}, which its index lists. Copy it again."
-                )
-            found.append(path)
-        return found
+        return sorted(set(map(str, shards.values())))
 
     def weights(self) -> Lazy:
         """Returns every stored array by name, from one file or from shards."""

@@ -28,7 +28,9 @@ def load(source: epath.PathLike, *, dtype: str = "float32") -> Model:
     """
     checks.choice("dtype", dtype, ("float32", "bfloat16"))
     files = Files(source)
-    if (values := files.json("config.json")) is None:
+    values = files.json("config.json")
+    files.refuse_adapter()
+    if values is None:
         raise InputError(f"{files.name} has no config.json, so it is neither a model nor a run.")
     if files.folder is not None and is_run(source):
         if dtype != "float32":
@@ -50,6 +52,8 @@ def load(source: epath.PathLike, *, dtype: str = "float32") -> Model:
         tied = weights.shares_table(family, arrays) and tied
         conventions = dataclasses.replace(arch.conventions, tied=tied)
         arch = dataclasses.replace(arch, conventions=conventions, dtype=dtype)
+        if family.kind == "masked" and not weights.has_head(family, arch, arrays):
+            arch = _without_head(arch)
         params = weights.convert(family, arch, arrays, dtype)
     tokenizer = read_tokenizer(files, family, config, arch)
     return Model(params, family.kind, arch, tokenizer, _train_length(config, arch))
@@ -79,6 +83,12 @@ def _family(config: dict[str, Any]) -> Family:
         if config.get(key):
             raise InputError(f"config.json has {key}, which is not supported.")
     return FAMILIES[name]
+
+
+def _without_head(arch: Architecture) -> Architecture:
+    off = dict.fromkeys(("logits", "output_transform", "output_bias"), False)
+    conventions = dataclasses.replace(arch.conventions, tied=True, **off)
+    return dataclasses.replace(arch, conventions=conventions)
 
 
 def _train_length(config: Config, arch: Architecture) -> int | None:

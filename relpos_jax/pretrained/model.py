@@ -106,7 +106,8 @@ def random_params(kind: str, arch: Architecture, key: jax.Array) -> Any:
     inputs = (tokens, tokens.replace(edges=None)) if kind == "encoder-decoder" else (tokens,)
 
     def logits(module: Module) -> jax.Array:
-        return module.embedding.logits(module.hidden(*inputs))  # type: ignore[arg-type]
+        hidden = module.hidden(*inputs)  # type: ignore[arg-type]
+        return module.embedding.logits(hidden) if arch.conventions.logits else hidden
 
     return KINDS[kind](arch).init(key, method=logits)["params"]
 

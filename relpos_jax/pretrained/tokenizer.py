@@ -94,8 +94,7 @@ class Tokenizer:
 
     Each of `bos`, `eos`, `pad`, `mask`, `unknown` and `decoder_start` is an id or None. BERT's
     `bos` and `eos` are `[CLS]` and `[SEP]`, T5's `mask` is `<extra_id_0>`, and a run's `bos` is its
-    end of line. The families with RoPE or ALiBi take theirs from the tokenizer's files, or else
-    from the config.
+    end of line. A published model has those that its tokenizer's files name.
     """
 
     codec: Codec

@@ -16,18 +16,22 @@ logger = logging.getLogger(__name__)
 
 # In the order in which transformers gives ids to those that have none.
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_NAMED = {"bos": "bos_token", "eos": "eos_token", "pad": "pad_token", "unknown": "unk_token"}
 _LISTS = ["additional_special_tokens", "extra_special_tokens"]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BERT_NORMALIZER = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
-def read_codec(files: Files, family: Family) -> tuple[HubCodec, dict[str, str]] | None:
-    """Returns the tokenizer and the special tokens that its files name, if its format is read."""
+def read_codec(files: Files, family: Family) -> tuple[HubCodec, dict[str, Any]] | None:
+    """Returns the tokenizer and the settings in its other files, if its format is read."""
     path = files.find(HubCodec.file)
     codec = HubCodec.load(path) if path else _byte_level(files, family)
     if codec is None:
         return None
-    settings = _side_file(files, "tokenizer_config.json")
+    settings = files.json("tokenizer_config.json") or {}
     try:
         if "added_tokens_decoder" not in settings:
             settings = settings | _side_file(files, "special_tokens_map.json")
@@ -35,8 +39,9 @@ def read_codec(files: Files, family: Family) -> tuple[HubCodec, dict[str, str]] 
         splitter, space = codec.table.pre_tokenizer, settings.get("add_prefix_space")
         if isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel) and space is not None:
             splitter.add_prefix_space = space
-        named = {role: settings.get(key) for role, key in _NAMED.items()}
-        return codec, {role: _token(entry).content for role, entry in named.items() if entry}
+        if not is_generic(settings):
+            _set_normalizer(codec.table, settings, family, files.name)
+        return codec, settings
     except InputError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -44,6 +49,30 @@ def read_codec(files: Files, family: Family) -> tuple[HubCodec, dict[str, str]] 
             f"tokenizer_config.json, added_tokens.json or special_tokens_map.json of {files.name} "
             f"is not as transformers writes it ({error!r}). Copy them again."
         ) from None
+
+
+def is_generic(settings: dict[str, Any]) -> bool:
+    """Whether transformers takes tokenizer.json as it is, and not through a family's class."""
+    return settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+
+
+def _set_normalizer(
+    table: tokenizers.Tokenizer, settings: dict[str, Any], family: Family, name: str
+) -> None:
+    """In transformers, and so in training, these settings override tokenizer.json."""
+    normalizer, lower = table.normalizer, settings.get("do_lower_case")
+    if isinstance(normalizer, tokenizers.normalizers.BertNormalizer):
+        for key in _BERT_NORMALIZER.keys() & settings.keys():
+            setattr(normalizer, _BERT_NORMALIZER[key], settings[key])
+    elif lower is not None and family.kind == "masked":
+        if isinstance(table.model, tokenizers.models.BPE):
+            return  # RoBERTa's class has no such setting.
+        lowers = normalizer is not None and "a" in normalizer.normalize_str("A")
+        if lowers != lower:
+            raise InputError(
+                f"do_lower_case is {lower} in tokenizer_config.json of {name}, but its "
+                "tokenizer.json does the opposite. Make both say what the model was trained with."
+            )
 
 
 def _byte_level(files: Files, family: Family) -> HubCodec | None:
@@ -81,13 +110,13 @@ def _add_tokens(table: tokenizers.Tokenizer, files: Files, settings: dict[str, A
     """Makes each added or special token one id. Newer files override older, as in transformers."""
     if "added_tokens_decoder" in settings:
         source = "tokenizer_config.json"
-        numbered = [(int(i), _token(x)) for i, x in settings["added_tokens_decoder"].items()]
+        numbered = [(int(i), added_token(x)) for i, x in settings["added_tokens_decoder"].items()]
     else:
         source = "added_tokens.json"
         whole = {i: x.content for i, x in table.get_added_tokens_decoder().items()}
         named = {token.content: token for token in _special_tokens(settings)}
         numbered = [
-            (i, named.get(x) or _token(x))
+            (i, named.get(x) or added_token(x))
             for x, i in _side_file(files, source).items()
             if whole.get(i) != x
         ]
@@ -107,10 +136,10 @@ def _special_tokens(settings: dict[str, Any]) -> Iterator[tokenizers.AddedToken]
     for key in _LISTS:
         listed = settings.get(key) or []
         entries += listed.values() if isinstance(listed, dict) else listed
-    return (_token(entry, special=True) for entry in entries if entry)
+    return (added_token(entry, special=True) for entry in entries if entry)
 
 
-def _token(entry: str | dict[str, Any], special: bool = False) -> tokenizers.AddedToken:
+def added_token(entry: str | dict[str, Any], special: bool = False) -> tokenizers.AddedToken:
     fields = {"content": entry} if isinstance(entry, str) else entry
     flags = {"special": special} | {flag: fields[flag] for flag in _FLAGS if flag in fields}
     return tokenizers.AddedToken(fields["content"], **flags)

@@ -124,10 +124,20 @@ def shares_table(family: Family, arrays: Arrays) -> bool:
     return not (present and of_logits) or np.array_equal(arrays[of_logits], arrays[present[0]])
 
 
+def has_head(family: Family, arch: Architecture, arrays: Arrays) -> bool:
+    """Whether any array is of a masked-language head that has been trained."""
+    if family.untrained_head and any(re.fullmatch(family.untrained_head, x) for x in arrays):
+        return False
+    head = ("embedding/transform", "embedding/output_bias")
+    return any(
+        _first(x.stored, arrays) for x in parameters(family, arch) if x.path.startswith(head)
+    )
+
+
 def convert(
     family: Family, arch: Architecture, arrays: Arrays, dtype: str = "float32"
 ) -> dict[str, Any]:
-    """Returns the parameters. Refuses a missing array, and warns of those that are left over."""
+    """Returns the parameters. Refuses a missing array, and a spare one within a layer."""
     wanted = parameters(family, arch)
     missing = [
         x.stored.names[-1] for x in wanted if not (_first(x.stored, arrays) or x.stored.optional)
@@ -139,7 +149,14 @@ def convert(
         )
     known = {name for parameter in wanted for name in parameter.stored.names}
     known.update(Stored.of(family.weights["embedding/output_table"]).names)
-    if left := [x for x in arrays if x not in known and not re.fullmatch(family.unused, x)]:
+    left = [x for x in arrays if x not in known and not re.fullmatch(family.unused, x)]
+    layers = tuple({found[0] for name in known if (found := re.match(r".*?\.\d+\.", name))})
+    if inside := [x for x in left if x.startswith(layers) or ".lora_" in x]:
+        raise InputError(
+            f"config.json has no place for these weights: {_some(inside)}. Merge any adapter into "
+            "the model, and check that the config is the model's own."
+        )
+    if left:
         logger.warning("These weights are not part of the language model: %s.", _some(left))
     # An array exists twice while it is read, so the largest go first, when there is most room.
     wanted.sort(key=lambda parameter: -math.prod(parameter.shape))

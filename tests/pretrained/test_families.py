@@ -7,12 +7,10 @@ import sys
 import jax
 import numpy as np
 import pytest
-import tokenizers
 from etils import epath
-from safetensors.numpy import load_file, save_file
 
+from relpos_jax import RoPE, pretrained, training
 from relpos_jax import config as configs
-from relpos_jax import pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
 from relpos_jax.pretrained import description
@@ -37,6 +35,7 @@ logits = jax.jit(pretrained.Model.logits)
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor is None"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved is True"),
+        ("llama", {"rope_theta": 5, "rope_parameters": {"rope_theta": 7}}, r"as \[5, 7\]"),
         ("llama", {"is_causal": False}, "is_causal is False"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
         ("llama", {"attention_bias": True}, r"missing: layers\.0\.self_attn\.k_proj\.bias"),
@@ -75,23 +74,14 @@ def test_a_run_can_store_all_but_the_weights(folders, tmp_path, family):
     assert model.train_length == {"bloom": None, "deberta-v2": 16}.get(family, 64)
 
 
-def test_special_tokens_are_those_that_the_files_name(tmp_path):
-    folder = tiny.write(tmp_path, "llama", bos_token_id=9, eos_token_id=[7, 8])
-    plain = pretrained.load(folder).tokenizer
-    (a,), (b,) = plain.encode(["a", "b"])
-    assert (plain.bos, plain.eos, plain.frame(["a"], ["b"])[0]) == (9, 7, [[a, b]])
-
-    table = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    table.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", 0)]
+@pytest.mark.parametrize("kind", ["type", "rope_type"])
+def test_scaling_that_is_added_by_hand_keeps_the_base(tmp_path, kind):
+    saved = {"rope_type": "default", "rope_theta": 1e6}
+    added = {kind: "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    model = pretrained.load(
+        tiny.write(tmp_path, "qwen3", rope_parameters=saved, rope_scaling=added)
     )
-    table.save(str(folder / "tokenizer.json"))
-    with pytest.raises(InputError, match="adds '<s>' to each text"):
-        pretrained.load(folder)
-    named = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "add_prefix_space": None}
-    (folder / "tokenizer_config.json").write_text(json.dumps(named))
-    own = pretrained.load(folder).tokenizer
-    assert (own.bos, own.eos, own.frame(["a"], ["b"])[0]) == (0, 1, [[0, a, 0, b]])
+    assert model.arch.position == RoPE(1e6, scaling="yarn", factor=4.0, train_length=16)
 
 
 def test_weights_can_stay_in_bfloat16(folders):
@@ -181,16 +171,6 @@ def test_a_config_can_choose_llamas_layers(folders, tmp_path):
     tokens = Tokens(np.arange(12)[None])
     found = logits(llama.replace(arch=arch, params=params), tokens)
     np.testing.assert_allclose(found, logits(llama, tokens), atol=1e-4)
-
-
-def test_a_deberta_that_detects_replaced_tokens_comes_with_a_warning(tmp_path, caplog):
-    pretrained.load(tiny.write(tmp_path, "deberta-v2"))
-    assert not caplog.messages
-    path = tmp_path / "model.safetensors"
-    save_file(load_file(path) | {"mask_predictions.classifier.bias": np.zeros(1)}, path)
-    pretrained.load(tmp_path)
-    (message,) = caplog.messages
-    assert "its logits mean nothing" in message
 
 
 def test_a_description_without_a_training_length_takes_that_of_the_table(folders, tmp_path):

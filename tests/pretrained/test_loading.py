@@ -17,9 +17,10 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
-from relpos_jax import pretrained
+from relpos_jax import NoPE, pretrained
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from relpos_jax.pretrained.files import weights_sha256
 from tests.pretrained import tiny
 
 
@@ -74,6 +75,9 @@ def test_what_cannot_be_imported_is_refused_by_name(copy, family, options, messa
         ("gpt2", lambda xs: {k: x.astype("i1") for k, x in xs.items()}, "has dtype int8"),
         ("t5", lambda xs: xs | {"decoder.embed_tokens.weight": -xs["shared.weight"]}, "differ"),
         ("gpt2", lambda xs: xs | {"module.ln_f.bias": np.zeros(16)}, "same parameter, and differ"),
+        ("gpt2", lambda xs: xs | {"h.0.ln_3.bias": np.zeros(16)}, r"no place .*: h\.0\.ln_3"),
+        ("gpt2", lambda xs: xs | {"lm_head.lora_A.weight": np.zeros(16)}, "Merge any adapter"),
+        ("bert", lambda xs: {k: x for k, x in xs.items() if "m.dense" not in k}, "missing: cls"),
     ],
 )
 def test_wrong_weights_are_refused_by_name(copy, family, change, message):
@@ -88,6 +92,9 @@ def test_wrong_weights_are_refused_by_name(copy, family, change, message):
         ("config.json", "{", "Cannot read .*config.json"),
         ("model.safetensors", None, "has no model.safetensors"),
         ("model.safetensors", "version https://git-lfs", "not a whole safetensors file"),
+        ("adapter_config.json", "{}", r"holds an adapter \(adapter_config.json\)"),
+        ("adapter_model.bin", "weights", r"holds an adapter \(adapter_model.bin\)"),
+        ("model-00001-of-00002.safetensors", "weights", "both model.safetensors and shards"),
         ("tokenizer.json", "{}", "tokenizer.json is missing or damaged"),
     ],
 )
@@ -110,6 +117,23 @@ def test_old_names_half_precision_and_spare_weights(copy, folders, caplog):
     assert_same(model, pretrained.load(folders("bert")), rtol=2**-8)
     assert {x.dtype.name for x in jax.tree.leaves(model.params)} == {"float32"}
     assert caplog.messages == ["These weights are not part of the language model: classifier.bias."]
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("bert", lambda xs: {k: x for k, x in xs.items() if not k.startswith("cls.")}),
+        ("roberta", lambda xs: {k: x for k, x in xs.items() if not k.startswith("lm_head.")}),
+        ("deberta-v2", lambda xs: xs | {"mask_predictions.classifier.bias": np.zeros(1)}),
+    ],
+)
+def test_an_encoder_without_a_trained_head_has_all_but_logits(copy, folders, family, change):
+    whole, model = pretrained.load(folders(family)), pretrained.load(copy(family, change))
+    jax.tree.map(np.testing.assert_array_equal, model.params["encoder"], whole.params["encoder"])
+    model, tokens = pretrained.retrofit(model, NoPE()), Tokens(np.zeros((1, 3), int))
+    assert jax.eval_shape(pretrained.Model.hidden, model, tokens).shape == (1, 3, 16)
+    with pytest.raises(InputError, match="without a trained masked-language head"):
+        jax.eval_shape(pretrained.Model.logits, model, tokens)
 
 
 TIED = {
@@ -233,6 +257,23 @@ def test_a_name_is_fetched_from_the_hub_and_then_from_the_cache(
     next((tmp_path / "cache").rglob("added_tokens.json")).unlink()  # the mark of its absence
     assert pretrained.load("lab/tiny@v2").tokenizer.encode(["a"])
     assert "whether lab/tiny@v2 has added_tokens.json" in caplog.text
+
+
+def test_the_hash_of_the_weights_is_the_same_by_name_and_from_a_folder(hub):
+    weights = hub.folder / "model.safetensors"
+    expected = hashlib.sha256(weights.read_bytes()).hexdigest()
+    assert weights_sha256("lab/tiny@v2") == weights_sha256(hub.folder) == expected
+
+    index = {"weight_map": {"wte.weight": "first", "wpe.weight": "second"}}
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert weights_sha256(hub.folder) == expected  # The shards are gone, so nothing is in doubt.
+    shutil.copy(weights, hub.folder / "first")
+    with pytest.raises(InputError, match=r"both model\.safetensors and shards, such as first"):
+        pretrained.load(hub.folder)
+    second = weights.rename(hub.folder / "second")
+    before = weights_sha256(hub.folder)
+    second.write_bytes(b"other weights")
+    assert weights_sha256(hub.folder) != before
 
 
 def test_a_mirror_need_not_say_what_is_missing(hub, caplog):

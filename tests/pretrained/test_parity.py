@@ -226,6 +226,21 @@ def test_published_models(torch, transformers, name):
 
 
 @pytest.mark.optimised
+def test_a_published_encoder_without_a_head(torch, transformers):
+    with hub.needed():
+        model = pretrained.load(name := "sentence-transformers/all-MiniLM-L6-v2")
+    ids, types = model.tokenizer.frame(TEXTS, TEXTS[::-1])
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        TEXTS, TEXTS[::-1], return_tensors="pt"
+    )
+    assert (ids, types) == (inputs.input_ids.tolist(), inputs.token_type_ids.tolist())
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state
+    found = jax.jit(pretrained.Model.hidden)(model, Tokens(np.array(ids), type_ids=np.array(types)))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.optimised
 def test_pythia_as_far_as_float32_allows(torch, transformers):
     """Its logits are over 1,000, and transformers' own two forms of attention differ by 0.01."""
     with hub.needed():

@@ -80,15 +80,17 @@ class Family:
     unused: str
     """A pattern for the checkpoint's arrays that play no part in the logits."""
     tokens: Mapping[str, str]
-    """How the special tokens are spelled."""
+    """How the special tokens are spelled, unless a tokenizer's files say."""
     template: str | None
-    """As in `Tokenizer`. None if the models differ: then their files name the special tokens."""
+    """As in `Tokenizer`, for a tokenizer that has none. None if the family's models differ."""
     second_type: int = 0
     """The type id of the second text of a pair."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """For keys that a config.json may lack."""
     derived: Callable[[Config, Arrays], Mapping[str, Callable[[], np.ndarray]]] | None = None
     """For arrays that `weights` names and that must be computed from the checkpoint's."""
+    untrained_head: str | None = None
+    """A pattern for arrays which show that the language-model head was not trained."""
 
     def config(self, values: Mapping[str, Any]) -> Config:
         return Config({**self.defaults, **values})

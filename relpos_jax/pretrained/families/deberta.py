@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -12,8 +11,6 @@ from relpos_jax.models import Architecture
 from relpos_jax.pretrained.families import bert
 from relpos_jax.pretrained.families.base import Arrays, Config, attention, layers
 from relpos_jax.schemes import DeBERTa
-
-logger = logging.getLogger(__name__)
 
 
 def _words(config: Config, key: str) -> set[str]:
@@ -76,11 +73,6 @@ def _derived(config: Config, arrays: Arrays) -> dict[str, Callable[[], np.ndarra
     def convolution() -> np.ndarray:
         return (x := get("encoder.conv.conv.weight")).reshape(len(x), -1)
 
-    if any(name.startswith("mask_predictions.") for name in arrays):
-        logger.warning(
-            "warning: this DeBERTa was trained to detect replaced tokens, as v3 was, and not to "
-            "predict masked ones. Fine-tune it or use `hidden`: its logits mean nothing."
-        )
     derived: dict[str, Callable[[], np.ndarray]] = {}
     kind = "" if config.get("share_att_key") else "pos_"
     for i in range(config["num_hidden_layers"]):
@@ -117,8 +109,11 @@ DEBERTA = dataclasses.replace(
     },
     unused=(
         r"embeddings\.(position_ids|position_embeddings\.weight)|(pooler|mask_predictions)\..*"
+        r"|lm_predictions\..*"
         r"|encoder\.(rel_embeddings|LayerNorm|layer\.\d+\.attention\.self\.pos_(key|query)_proj)\..*"
     ),
     defaults={"layer_norm_eps": 1e-7, "type_vocab_size": 0},
     derived=_derived,
+    # v3 was trained to detect replaced tokens, and not to predict masked ones.
+    untrained_head=r"mask_predictions\..*",
 )

@@ -41,6 +41,10 @@ def _architecture(
     )
 
 
+def _rope(config: Config) -> Scheme:
+    return rotation.read(config, config.get("rope_theta") or config["default_theta"])
+
+
 def _attention_biases(config: Config) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", False))
 
@@ -60,7 +64,7 @@ def _position(
     turns: Callable[[int], bool] = lambda layer: True,
 ) -> Scheme:
     """`slides` says which layers have the window, unless the config has layer_types."""
-    rope, schemes = rotation.read(config, config["rope_theta"]), []
+    rope, schemes = _rope(config), []
     kinds = _by_layer(
         config, "layer_types", lambda i: _SLIDING if window and slides(i) else "full_attention"
     )
@@ -75,7 +79,7 @@ def _position(
 
 
 def _llama(config: Config) -> Architecture:
-    rope = rotation.read(config, config["rope_theta"])
+    rope = _rope(config)
     biases = config.get("mlp_bias", False)
     return _architecture(config, rope, biases=biases, **_attention_biases(config))
 
@@ -136,7 +140,7 @@ LLAMA = Family(
     unused=r".*rotary_emb\.inv_freq",
     tokens={"bos": "<s>", "eos": "</s>"},
     template=None,
-    defaults={"tie_word_embeddings": False, "rope_theta": 10000.0},
+    defaults={"tie_word_embeddings": False, "default_theta": 10000.0},
 )
 
 
@@ -152,7 +156,7 @@ QWEN3 = _like_llama(_qwen3, num_key_value_heads=32, sliding_window=4096, head_di
 SMOLLM3 = _like_llama(
     _smollm3,
     num_key_value_heads=4,
-    rope_theta=2e6,
+    default_theta=2e6,
     no_rope_layer_interval=4,
     tie_word_embeddings=True,
 )

@@ -13,10 +13,19 @@ _TYPES = ("default", "linear", "yarn", "llama3", "proportional")
 
 def read(config: Config, base: float, fraction: float | None = None) -> RoPE:
     """`base` and `fraction` are the family's defaults. Without a fraction, all channels turn."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    given = config.get(key) or {}
-    if not isinstance(given, dict) or any(isinstance(x, dict) for x in given.values()):
-        raise InputError(f"{key} is {given!r}, and only one set for all layers is supported.")
+    sets = {key: config[key] for key in ("rope_parameters", "rope_scaling") if config.get(key)}
+    for key, given in sets.items():
+        if not isinstance(given, dict) or any(isinstance(x, dict) for x in given.values()):
+            raise InputError(f"{key} is {given!r}, and only one set for all layers is supported.")
+    # Model cards advise adding rope_scaling by hand. It replaces the scaling, and nothing else.
+    key = "rope_scaling" if "rope_scaling" in sets else "rope_parameters"
+    given = dict(sets.get(key, {}))
+    for name in ("rope_theta", "partial_rotary_factor"):
+        stated = [x[name] for x in (config, *sets.values()) if x.get(name) is not None]
+        if any(x != stated[0] for x in stated):
+            raise InputError(f"{name} is stated in several places, as {stated}; keep one.")
+        if name in sets.get("rope_parameters", {}):
+            given.setdefault(name, sets["rope_parameters"][name])
     try:
         return _rope(config, Config(given), base, fraction)
     except InputError as error:

@@ -6,6 +6,9 @@ from relpos_jax.models.conventions import Conventions
 from relpos_jax.pretrained.families.base import Config, Family, Stored, attention, layers
 from relpos_jax.schemes import T5Bias
 
+SENTINEL = "<extra_id_0>"
+"""Stands for the first masked span, whatever the tokenizer calls its mask token."""
+
 _ACTIVATIONS = {"relu": "relu", "gelu": "exact_gelu", "gated-relu": "relu", "gated-gelu": "gelu"}
 
 
@@ -77,7 +80,7 @@ T5 = Family(
     tokens={
         "eos": "</s>",
         "pad": "<pad>",
-        "mask": "<extra_id_0>",
+        "mask": SENTINEL,
         "unknown": "<unk>",
         "decoder_start": "<pad>",
     },

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from relpos_jax import pretrained
 from relpos_jax.errors import InputError
+from relpos_jax.pretrained.families.t5 import SENTINEL
 from relpos_jax.pretrained.passes import Pass, from_start
 
 
@@ -74,6 +75,8 @@ def readings(model: pretrained.Model, text: Framed) -> Iterator[Reading]:
         if model.kind == "masked":
             yield Reading(Pass(masked), slot, ids[slot])
             continue
-        # BART writes the whole text again. T5, which has no start token, writes only the gap.
-        written = (tokenizer.mask,) if tokenizer.bos is None else ids[:slot]
+        # BART writes the whole text again. T5 writes only the gap.
+        written = (
+            (tokenizer.mask,) if tokenizer.decode([tokenizer.mask]) == SENTINEL else ids[:slot]
+        )
         yield Reading(Pass(masked, from_start(model, written)), len(written), ids[slot])
