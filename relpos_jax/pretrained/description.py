@@ -50,6 +50,6 @@ def read(folder: epath.Path) -> Model:
         arch["conventions"] = Conventions(**arch["conventions"])
         tokenizer["codec"] = CODECS[tokenizer["codec"]].load(folder / tokenizer["codec"])
         parts = content["kind"], Architecture(**arch), Tokenizer(**tokenizer)
-        return Model({}, *parts, content.get("train_length", arch["position"].length_limit))
+        return Model({}, *parts, content.get("train_length") or arch["position"].length_limit)
 
     return versioned.read(folder / FILE, parse)
