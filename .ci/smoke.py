@@ -43,7 +43,7 @@ def layers_agree() -> None:
     expected = nnx.jit(lambda module, x: module(x, causal=True))(module, x)
     variables = {"params": nnx.to_pure_dict(nnx.state(module, nnx.Param))}
     assert np.std(expected) > 0.1
-    for name in ("dense", "blockwise", "pallas_gpu", "pallas_tpu"):
+    for name in ("dense", "blockwise", "pallas_tpu"):
         layer = rp.linen.MultiHeadAttention(num_heads=2, position=position, implementation=name)
         found = jax.jit(layer.apply, static_argnames="causal")(variables, x, causal=True)
         np.testing.assert_allclose(found, expected, atol=1e-5, err_msg=name)

@@ -75,7 +75,7 @@ def attention(
         return_weights: also returns the weights [batch, heads, q, k], before dropout.
         precision: of the matrix products, except those that make Transformer-XL's sinusoid terms.
         implementation: "auto", "dense", "dense_cpu", "blockwise", "cudnn", or a fused kernel:
-            "pallas_gpu", "pallas_tpu", or "pallas" for that of the platform.
+            "pallas" (also called "pallas_tpu"), which is for TPUs.
         sequence_axis: splits both lengths over this axis of the mesh given to `jax.set_mesh`, so
             that no device holds all the keys. The arguments are still the whole arrays.
         bias: is added to the logits.

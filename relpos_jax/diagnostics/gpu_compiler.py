@@ -160,7 +160,6 @@ def _load_from(folder: Path) -> None:
     importlib.import_module(f"jax_plugins.xla_cuda{_CUDA}").initialize()
     for register in xla_bridge._plugin_callbacks:
         register(c_api=xla_bridge._backend_factories["cuda"].c_api)
-    importlib.reload(jax_lib.gpu_triton)
     jax_lib.cuda_path = str(folder / "nvidia" / f"cu{_CUDA}")
     cuda_versions = importlib.import_module(f"jax_cuda{_CUDA}_plugin._versions")
     for module in ("jax._src.lib", "jax._src.cudnn.fused_attention_stablehlo"):

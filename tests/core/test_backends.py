@@ -91,21 +91,9 @@ def given_to_back_ends(monkeypatch, scheme, shape, **options):
 
 
 @pytest.mark.parametrize(
-    ("width", "options", "name"),
-    [(8, {}, "pallas_gpu"), (8, {"mask": np.ones(200, bool)}, "dense"), (512, {}, "dense")],
-)
-def test_the_switch_gives_auto_the_gpu_kernel_where_it_can_serve(width, options, name, monkeypatch):
-    inputs = given_to_back_ends(monkeypatch, rp.Shaw(2), (1, 200, 1, width), **options)
-    monkeypatch.setattr(backends, "AUTO_TAKES_GPU_KERNEL", True)
-    assert backends.auto(inputs.replace(platform="cuda")) == name
-
-
-@pytest.mark.parametrize(
     ("implementation", "options", "platform", "message"),
     [
-        ("pallas", {"dropout_rate": 0.1}, "tpu", "'pallas_tpu' does not support dropout"),
-        ("pallas_tpu", {}, "cuda", "does not run on an NVIDIA GPU"),
-        ("pallas_gpu", {}, "tpu", "does not run on a TPU"),
+        ("pallas", {}, "cuda", "does not run on an NVIDIA GPU"),
     ],
 )
 def test_what_only_one_platform_cannot_do_is_refused_there(

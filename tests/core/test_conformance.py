@@ -88,10 +88,8 @@ def prepare(scheme, situation):
     return operands(scheme, head_dim=HEAD_DIM, **sizes), options
 
 
-def fits_the_kernel(scheme, kernel="pallas_gpu"):
-    refused = {"graph", "deberta", "fire", "forgetting"} | (
-        {"window"} if "tpu" in kernel else set()
-    )
+def fits_the_kernel(scheme):
+    refused = {"graph", "deberta", "fire", "forgetting", "window"}
     return not any(
         part.name in refused
         or getattr(part, "clamp", 0) is None
@@ -104,7 +102,7 @@ def cases():
     """Compiling is what takes time, so the sums, which have most terms, get most situations."""
     in_attention = [name for name, scheme in REGISTERED.items() if scheme.in_attention]
     sums = ["every-offset-term", "shaw+graph", "xl+rope+shaw"]
-    both, every = ["dense", "blockwise"], ["dense", "blockwise", "pallas_gpu", "pallas_tpu"]
+    both, every = ["dense", "blockwise"], ["dense", "blockwise", "pallas_tpu"]
     quick = [
         (REGISTERED, [two_sided], both),
         (sums[:1], [causal_packed], every),
@@ -113,9 +111,8 @@ def cases():
     ]
     slow = [
         (in_attention, [causal_packed], every),
-        (VARIANTS, [two_sided], [*both, "pallas_gpu"]),
-        (in_attention, [two_sided], ["pallas_gpu"]),
-        (["shaw", "shaw-clip-0", *sums[:1]], [packed_dropped], [*both, "pallas_gpu"]),
+        (VARIANTS, [two_sided], both),
+        (["shaw", "shaw-clip-0", *sums[:1]], [packed_dropped], both),
         ([*in_attention, *VARIANTS], [causal_packed, irregular], ["dense"]),
         (sums, [causal_packed, irregular], both),
         (sums, [large_batch], ["dense"]),
@@ -130,7 +127,7 @@ def cases():
             chosen |= dict.fromkeys(itertools.product(*group), marks)
     for (name, situation, implementation), marks in chosen.items():
         if "pallas" not in implementation or (
-            fits_the_kernel(SCHEMES[name], implementation) and situation is not masked_dropped
+            fits_the_kernel(SCHEMES[name]) and situation is not masked_dropped
         ):
             label = f"{name}-{situation.__name__}-{implementation}"
             yield pytest.param(SCHEMES[name], situation, implementation, id=label, marks=marks)

@@ -104,7 +104,7 @@ def test_a_shift_changes_nothing_even_in_bfloat16(scheme, implementation):
     [
         "dense",
         "blockwise",
-        *(pytest.param(f"pallas_{x}", marks=pytest.mark.slow) for x in ("gpu", "tpu")),
+        pytest.param("pallas", marks=pytest.mark.slow),
     ],
 )
 def test_bfloat16_gradients_with_float32_tables_and_a_row_that_sees_nothing(implementation):
@@ -127,16 +127,3 @@ def test_returned_weights_are_those_before_dropout():
     )
     _, expected = oracle.attention(scheme=scheme, causal=True, return_weights=True, **arrays)
     assert_close(weights, expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 4e-3)])
-def test_the_gpu_kernel_with_its_real_tiles_and_values_of_another_width(
-    dtype, tolerance, monkeypatch
-):
-    monkeypatch.undo()
-    scheme = rp.Shaw((70, 3), values=False) + rp.ALiBi()
-    arrays = operands(scheme, 1, 140, 300, 2, 6, kv_heads=1)
-    arrays["v"] = arrays["v"][..., :3]
-    arrays |= {name: arrays[name].astype(dtype) for name in "qkv"}
-    check(scheme, arrays, "pallas_gpu", tolerance)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import relpos_jax as rp
 from tests.conformance import check, operands
-from tests.core.test_conformance import fits_the_kernel
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
@@ -63,6 +62,5 @@ def problems(draw):
 @hypothesis.given(problems())
 def test_random_problems(problem):
     scheme, arrays, options = problem
-    with_kernel = fits_the_kernel(scheme) and not options.keys() & {"mask", "q_positions"}
-    for implementation in ["dense", "blockwise"] + ["pallas_gpu"] * with_kernel:
+    for implementation in ["dense", "blockwise"]:
         check(scheme, arrays, implementation, **options)

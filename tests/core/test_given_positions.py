@@ -17,7 +17,7 @@ SCHEME = rp.Shaw(3) + rp.ALiBi()
 IDS = np.array([[1] * 12 + [2] * 7, [0] * 3 + [4] * 16])
 PACKED = np.array([[*range(12), *range(7)], [9, 9, 9, *range(100, 116)]])
 GAPPED = PACKED + [[0], [1]] * (np.arange(19) > 10)
-KERNELS = ["pallas_gpu", pytest.param("pallas_tpu", marks=pytest.mark.slow)]
+KERNELS = [pytest.param("pallas_tpu", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("with_ids", [True, False])
@@ -63,14 +63,13 @@ def test_a_kernel_takes_consecutive_rows_and_refuses_others_or_under_jit_gives_n
 @pytest.mark.slow
 def test_a_kernel_takes_any_positions_that_only_rotate():
     arrays = operands(rp.RoPE(), 2, 19, 19, 2, 4)
-    check(rp.RoPE(), arrays, "pallas_gpu", kv_positions=GAPPED, kv_segment_ids=IDS)
+    check(rp.RoPE(), arrays, "pallas", kv_positions=GAPPED, kv_segment_ids=IDS)
 
 
 @pytest.mark.parametrize(
     ("implementation", "size"),
     [
         ("blockwise", 32),
-        ("pallas_gpu", 32),
         pytest.param("pallas_tpu", 512, marks=pytest.mark.slow),
     ],
 )

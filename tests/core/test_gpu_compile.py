@@ -2,7 +2,6 @@
 
 import functools
 import re
-import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -55,53 +54,18 @@ def compile_all(cases):
 compiled = functools.partial(in_child, compile_all)
 
 
-def kernels(folder):
-    """The PTX of our kernels among what XLA has dumped, each with what the assembler says of it."""
-    for file in sorted(folder.glob("*.ptx")):
-        text = file.read_text()
-        if re.search(r"\.entry \w*(_forward|_gradients)", text):
-            target = re.search(r"\.target (\w+)", text)[1]
-            command = [gpu_compiler.ptxas(), "-v", f"-arch={target}", file, "-o", f"{file}.cubin"]
-            yield text, subprocess.run(command, capture_output=True, text=True, check=True).stderr
-
-
 def loops(program):
     return re.findall(r".* while\(.*", program.text)
 
 
-def spilled_bytes(report):
-    return sum(map(int, re.findall(r"(\d+) bytes spill", report)))
-
-
-def test_shaw_at_32768_tokens_is_three_kernels_on_tensor_cores_without_spills(tmp_path):
-    (program,) = compiled([dict(implementation="pallas")], xla_flags=f"--xla_dump_to={tmp_path}")
-    assert not loops(program)
-    assert program.temporary_bytes <= 512 * MIB
-    found = list(kernels(tmp_path))
-    assert len(found) == 3
-    for ptx, report in found:
-        assert "wgmma" in ptx and "atom." not in ptx
-        assert "spill" in report and not spilled_bytes(report)
-
-
-def test_all_that_the_kernel_does_compiles_for_an_a100_and_sums_in_a_fixed_order(tmp_path):
-    case = dict(topology="a100:2", scheme="sum", shape=(2, 1000, 4, 40), kv_heads=2, causal=True)
-    case |= dict(dtype="float16", ids=["kv_segment_ids", "kv_positions"], dropout_rate=0.1)
-    flags = f"--xla_dump_to={tmp_path}"
-    (program,) = compiled([case | dict(implementation="pallas")], xla_flags=flags)
-    assert not re.search(r" (while|scatter|all-gather\S*)\(", program.text)
-    assert ["mma.sync" in ptx and "atom." not in ptx for ptx, _ in kernels(tmp_path)] == [True] * 3
-
-
-@pytest.mark.parametrize("implementation", ["pallas", "auto"])
-def test_a_million_tokens_fit_eight_h100s_in_half_of_what_they_take_on_four(implementation):
+def test_a_million_tokens_fit_eight_h100s_in_half_of_what_they_take_on_four():
     case = dict(shape=(1, 2**20, 8, 64), causal=True, sequence_axis="batch")
-    cases = [case | dict(topology=f"h100:{n}", implementation=implementation) for n in (4, 8)]
+    cases = [case | dict(topology=f"h100:{n}") for n in (4, 8)]
     found = compiled(cases)
     four, eight = (x.argument_bytes + x.output_bytes + x.temporary_bytes for x in found)
     assert eight < gpu_compiler.CARDS["h100"].memory / 10
     # The tiles of "auto" take the same room at any length.
-    assert eight < (0.52 if implementation == "pallas" else 0.6) * four
+    assert eight < 0.6 * four
     assert "collective-permute" in found[1].text and "all-gather" not in found[1].text
     assert all("known_trip_count" in loop for loop in loops(found[1]))
 
@@ -147,10 +111,3 @@ def cudnn_calls_when_differentiated():
 
 def test_auto_leaves_cudnn_alone_where_it_would_fail_or_be_wrong():
     assert in_child(cudnn_calls_when_differentiated) == [True] * 2 + [False] * 6
-
-
-def test_a_window_inkling_and_scaled_queries_compile_as_the_kernel(tmp_path):
-    case = dict(scheme="local", implementation="pallas", causal=True, shape=(1, 8192, 8, 64))
-    (program,) = compiled([case], xla_flags=f"--xla_dump_to={tmp_path}")
-    assert len(list(kernels(tmp_path))) == 3
-    assert program.temporary_bytes < 8 * 8192**2 * 2, "the logits in bfloat16"

@@ -94,7 +94,7 @@ def differentiated(implementation):
     [generated, searched, initialised]
     + [
         pytest.param(functools.partial(differentiated, name), id=name, marks=pytest.mark.slow)
-        for name in ("dense", "blockwise", "pallas_gpu", "pallas_tpu")
+        for name in ("dense", "blockwise", "pallas_tpu")
     ],
 )
 def test_64_bit_mode_changes_no_value_and_no_type(compute):

@@ -33,8 +33,6 @@ def mesh(kind="Auto", **sizes):
     [
         ("every-offset-term", "blockwise", 80, PACKED),
         slow("every-offset-term", "blockwise", 44, {}),
-        slow("every-offset-term", "pallas_gpu", 44, PACKED),
-        slow("shaw-per-head-uneven", "pallas", 80, {"kv_positions": np.arange(7, 87)[None]}),
         slow("every-offset-term", "dense", 44, PACKED),
         slow("for-the-kernel", "blockwise", 80, PACKED),
         slow("shaw-beyond-length", "blockwise", 80, {}),

@@ -20,7 +20,6 @@ SCHEMES = {
 # The scheme, the implementation and the length.
 DENSE, BLOCKWISE = ("tables", "dense", 6), ("tables", "blockwise", 6)
 DENSE_HOOKS, SEVERAL_TILES = ("hooks", "dense", 6), ("hooks", "blockwise", 300)
-KERNEL = ("tables", "pallas_gpu", 6)
 
 
 def slow(*values):
@@ -98,7 +97,7 @@ def make_mesh(axis_types):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [DENSE, BLOCKWISE, KERNEL], ids=name)
+@pytest.mark.parametrize("case", [DENSE, BLOCKWISE], ids=name)
 def test_vmap(case):
     def mapped(params, qkv, rows):
         per_row = jax.vmap(functools.partial(attend, case), (None, 0, 0))
@@ -108,7 +107,7 @@ def test_vmap(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [DENSE, BLOCKWISE, KERNEL], ids=name)
+@pytest.mark.parametrize("case", [DENSE, BLOCKWISE], ids=name)
 def test_pmap(case):
     params, *batch = operands(case)
     step = jax.pmap(with_gradients(functools.partial(attend, case)), in_axes=(None, 0, 0))
@@ -123,7 +122,6 @@ def test_pmap(case):
         (BLOCKWISE, "inside"),
         slow(DENSE, "outside"),
         slow(SEVERAL_TILES, "outside"),
-        slow(KERNEL, "inside"),
     ],
     ids=name,
 )
@@ -145,7 +143,6 @@ def test_shard_map_sums_the_gradient_of_shared_tables(case, gradient):
         (BLOCKWISE, ("Explicit", "Explicit")),
         slow(DENSE_HOOKS, ("Explicit", "Auto")),
         slow(BLOCKWISE, ("Auto", "Auto")),
-        slow(KERNEL, ("Explicit", "Explicit")),
     ],
     ids=name,
 )

@@ -5,8 +5,6 @@ import importlib.util
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from relpos_jax.diagnostics import gpu_compiler
 from relpos_jax.errors import InputError
@@ -24,10 +22,7 @@ def attend(scale, x):
 
 
 def double(_, x):
-    def kernel(x, out):
-        out[...] = 2 * x[...]
-
-    return pl.pallas_call(kernel, x, compiler_params=triton.CompilerParams())(x)
+    return 2 * x
 
 
 def compile_both():
@@ -45,12 +40,11 @@ def compile_both():
 
 @pytest.mark.slow
 @pytest.mark.gpu_compiler
-def test_cudnn_collectives_and_triton_compile():
-    (many, hopper, attention), (one, ampere, kernel) = in_child(compile_both)
+def test_cudnn_and_collectives_compile():
+    (many, hopper, attention), (one, ampere, _) = in_child(compile_both)
     assert (many, one) == (16, 1) and "H100" in hopper and "A100" in ampere
     assert "__cudnn$fmha" in attention.text and "all-reduce" in attention.text
     assert attention.argument_bytes == 4 + 256 * 2 * 64 * 2
-    assert "triton" in kernel.text
 
 
 @pytest.mark.parametrize(

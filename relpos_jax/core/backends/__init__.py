@@ -12,7 +12,6 @@ from relpos_jax.core.backends import (
     dense,
     dense_cpu,
     features,
-    gpu,
     refusals,
     tpu,
 )
@@ -21,9 +20,6 @@ from relpos_jax.core.inputs import Attended, AttentionInputs
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.terms import Terms
-
-AUTO_TAKES_GPU_KERNEL = False
-"""The switch to turn on once `relpos check` has checked and timed the kernel on a GPU."""
 
 PLATFORMS = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "default": "a TPU"}
 """The branches of `lax.platform_dependent`. Any other accelerator gets a TPU's."""
@@ -39,16 +35,13 @@ class Backend:
 
 _ALL = frozenset(Feature)
 _OF_KERNELS = frozenset({Feature.PAIR_TERMS, Feature.SEGMENTS, Feature.FLOAT32})
-_OF_GPU_KERNEL = _OF_KERNELS | {Feature.DROPOUT, Feature.SHARDS, Feature.FLOAT16, Feature.WINDOW}
 BACKENDS = {
     "dense": Backend(dense.attend, _ALL),
     "dense_cpu": Backend(dense_cpu.attend, _ALL),
     "blockwise": Backend(blockwise.attend, _ALL - {Feature.WEIGHTS}),
-    "pallas_gpu": Backend(gpu.attend, _OF_GPU_KERNEL, ("cuda", "cpu")),
     "pallas_tpu": Backend(tpu.attend, _OF_KERNELS, ("default", "cpu")),
     "cudnn": Backend(cudnn.attend, frozenset({Feature.FLOAT16}), ("cuda",)),
 }
-PALLAS = {"cpu": "pallas_gpu", "cuda": "pallas_gpu", "default": "pallas_tpu"}
 IMPLEMENTATIONS = ("auto", *BACKENDS, "pallas")
 
 ALWAYS_DENSE = 160
@@ -68,9 +61,8 @@ def auto(inputs: AttentionInputs) -> str:
     if inputs.platform == "cuda":
         if queries * keys <= ALWAYS_DENSE**2:
             return "dense"
-        for name in ("cudnn", "pallas_gpu") if AUTO_TAKES_GPU_KERNEL else ("cudnn",):
-            if _can_serve(name, inputs):
-                return name
+        if _can_serve("cudnn", inputs):
+            return "cudnn"
         return "dense" if 4 * batch * heads * queries * keys <= DENSE_BYTES_ON_GPU else "blockwise"
     if inputs.platform != "cpu":
         return "dense" if queries * keys <= DENSE_ON_TPU**2 else "blockwise"
@@ -106,8 +98,8 @@ def _check(name: str, inputs: AttentionInputs, describe: Callable[[Feature], str
     if inputs.pairs.consecutive_rows is not None:
         inputs = inputs.with_slot_offsets()
     needed = features.needed(inputs)
-    rows = PALLAS.values() if name == "pallas" else [name]
-    if lacking := [x for x in needed if all(x not in BACKENDS[row].supports for row in rows)]:
+    supports = BACKENDS[_choose(name, inputs)].supports
+    if lacking := [x for x in needed if x not in supports]:
         able = [key for key, backend in BACKENDS.items() if backend.supports.issuperset(needed)]
         raise InputError(
             f"implementation={name!r} does not support {'; nor '.join(map(describe, lacking))}. "
@@ -132,7 +124,7 @@ def attend(implementation: str, inputs: AttentionInputs) -> Attended:
 def _choose(implementation: str, inputs: AttentionInputs) -> str:
     if implementation == "auto":
         return auto(inputs)
-    return PALLAS[inputs.platform] if implementation == "pallas" else implementation
+    return "pallas_tpu" if implementation == "pallas" else implementation
 
 
 # Outside `jit`, JAX would compile the loops and branches again at every call.
@@ -169,8 +161,7 @@ def _call(implementation: str, inputs: AttentionInputs) -> Attended:
     backend = BACKENDS[name := _choose(implementation, inputs)]
     if inputs.platform not in backend.platforms:
         raise InputError(
-            f"implementation={name!r} does not run on {PLATFORMS[inputs.platform]}. Use 'auto', "
-            "or 'pallas' for the kernel of the platform at hand."
+            f"implementation={name!r} does not run on {PLATFORMS[inputs.platform]}. Use 'auto'."
         )
     _check(name, inputs, lambda feature: feature.value)
     return backend.attend(inputs)

@@ -10,7 +10,7 @@ _RULES = Rules(rounds=5, seconds=3, memory_limit=4 * 2**30)
 
 
 def check() -> Findings:
-    shape, dtype, implementations = (2, 4096, 8, 64), "bfloat16", ["auto", "pallas"]
+    shape, dtype, implementations = (2, 4096, 8, 64), "bfloat16", ["auto", "blockwise"]
     if jax.default_backend() == "cpu":  # It would only interpret the kernels.
         shape, dtype, implementations = (2, 256, 8, 64), "float32", ["auto"]
     case = {
