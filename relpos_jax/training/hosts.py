@@ -6,6 +6,7 @@ All hosts must make the same calls here, in the same order. With one host they a
 import itertools
 import logging
 import os
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,6 +34,9 @@ def join(coordinator: str | None, process: tuple[int, int] | None) -> None:
     TPU VM, Slurm or Open MPI. Afterwards only the first host reports progress."""
     # That service would take SIGTERM, which the loop handles.
     jax.config.update("jax_enable_preemption_service", False)
+    local_rank = None
+    if not coordinator and "PRTE_LAUNCHED" in os.environ:
+        coordinator, process, local_rank = _from_open_mpi_5()
     index, count = process or (None, None)
     visible = {name: jax.config.values[name] for name in _VISIBLE_GPUS}
     try:
@@ -40,6 +44,7 @@ def join(coordinator: str | None, process: tuple[int, int] | None) -> None:
             coordinator,
             count,
             index,
+            None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else local_rank,
             cluster_detection_method="deactivate" if coordinator else None,
             # How long a host that has failed alone waits, before its exit ends the others.
             shutdown_timeout_seconds=60,
@@ -57,6 +62,24 @@ def join(coordinator: str | None, process: tuple[int, int] | None) -> None:
         logging.getLogger("relpos_jax").setLevel(logging.WARNING)
 
 
+def _from_open_mpi_5() -> tuple[str, tuple[int, int], int]:
+    """The coordinator, the process and its rank on its host. JAX would need mpi4py for them.
+
+    As under Open MPI 4, process 0 is taken to be on the host of mpirun, which names the job.
+    """
+    get = os.environ.get
+    job = re.fullmatch(r"[^-]+-(.+)-(\d+)@\d+", get("PMIX_NAMESPACE", ""))
+    ranks = [get(f"OMPI_COMM_WORLD_{x}", "") for x in ("RANK", "SIZE", "LOCAL_RANK")]
+    if not job or not all(map(str.isdigit, ranks)):
+        raise InputError(
+            "This launcher does not say which hosts to join. Give --distributed HOST:PORT and "
+            "--process I/N."
+        )
+    port = get("JAX_COORDINATOR_PORT") or 2**16 - 1 - int(job[2]) % 2**12
+    index, count, local_rank = map(int, ranks)
+    return get("JAX_COORDINATOR_ADDRESS") or f"{job[1]}:{port}", (index, count), local_rank
+
+
 def _owns_its_gpus() -> bool:
     """Says whether Open MPI or Slurm has started no other process on the GPUs that this sees."""
     get = os.environ.get
@@ -65,7 +88,10 @@ def _owns_its_gpus() -> bool:
     if not (processes := get("SLURM_NTASKS")):
         return False
     seen = [gpu for gpu in get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
-    return processes == get("SLURM_STEP_NUM_NODES") or str(len(seen)) == get("SLURM_GPUS_PER_TASK")
+    # Such as "cpu=4,gres/gpu:a100=2", or before Slurm 23.11 "a100:2". The type is optional.
+    asked = re.findall(r"gres[/:]gpu(?::[^:=,]+)?[:=](\d+)(?:,|$)", get("SLURM_TRES_PER_TASK", ""))
+    asked = asked or re.findall(r"(\d+)(?:,|$)", get("SLURM_GPUS_PER_TASK", ""))
+    return processes == get("SLURM_STEP_NUM_NODES") or 0 < len(seen) == sum(map(int, asked))
 
 
 def share_compilation_cache() -> None:

@@ -13,6 +13,7 @@ from relpos_jax.training import hosts
 
 SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
 MPI = {"OMPI_MCA_orte_hnp_uri": "0.0;tcp://127.0.0.1:0", "OMPI_COMM_WORLD_SIZE": "2"}
+MPI_5 = {"PRTE_LAUNCHED": "1", "PMIX_NAMESPACE": "prterun-127.0.0.1-21474@1"}
 
 
 def cases(rank):
@@ -20,12 +21,19 @@ def cases(rank):
     slurm, mpi = SLURM | {"SLURM_PROCID": rank}, MPI | {"OMPI_COMM_WORLD_RANK": rank}
     two_hosts = slurm | {"SLURM_STEP_NUM_NODES": "2", "SLURM_LOCALID": "0"}
     one_host = slurm | {"SLURM_STEP_NUM_NODES": "1", "SLURM_LOCALID": rank}
+    bound = one_host | {"CUDA_VISIBLE_DEVICES": "0,1"}
+    mpi_5 = MPI_5 | {f"OMPI_COMM_WORLD_{x}": rank for x in ("RANK", "LOCAL_RANK")}
+    mpi_5["OMPI_COMM_WORLD_SIZE"] = "2"
     return [
         (two_hosts, "all"),
         (two_hosts | {"JAX_LOCAL_DEVICE_IDS": "2,3"}, "2,3"),
         (one_host, rank),
-        (one_host | {"SLURM_GPUS_PER_TASK": "2", "CUDA_VISIBLE_DEVICES": "0,1"}, "all"),
-        (one_host | {"SLURM_GPUS_PER_TASK": "1", "CUDA_VISIBLE_DEVICES": "0,1"}, rank),
+        (bound | {"SLURM_GPUS_PER_TASK": "a100:2"}, "all"),
+        (bound | {"SLURM_GPUS_PER_TASK": "1"}, rank),
+        (bound | {"SLURM_TRES_PER_TASK": "cpu=4,gres/gpu:a100=2"}, "all"),
+        (bound | {"SLURM_TRES_PER_TASK": "gres/gpu:2,cpu:4"}, "all"),
+        (bound | {"SLURM_TRES_PER_TASK": "cpu=2,gres/gpu=1"}, rank),
+        (mpi_5 | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, rank),
         (mpi | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}, "all"),
         (mpi | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": rank}, rank),
     ]
@@ -40,7 +48,7 @@ def free_port():
 @pytest.mark.slow
 def test_a_process_takes_every_gpu_that_no_other_is_started_on():
     ports = [free_port() for _ in cases("0")]
-    foreign = ("_proxy", "slurm_", "ompi_")
+    foreign = ("_proxy", "slurm_", "ompi_", "prte_")
     clean = {k: v for k, v in os.environ.items() if not any(x in k.lower() for x in foreign)}
     command = [sys.executable, "-P", __file__, *ports]
     children = [subprocess.Popen([*command, x], env=clean, stdout=subprocess.PIPE) for x in "01"]
