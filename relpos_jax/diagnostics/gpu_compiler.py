@@ -26,6 +26,7 @@ from jax.sharding import Mesh
 from relpos_jax.errors import InputError
 
 _CUDA = 13
+_CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
 _GPUS_PER_HOST = 8
 _KIB, _MIB = 2**10, 2**20
 
@@ -105,6 +106,7 @@ def gpu_mesh(topology: str = "h100:8") -> Mesh:
     """
     card, count = parse(topology)
     _load_compiler()
+    _tell_cudnn(card)
     hosts, each = -(-count // _GPUS_PER_HOST), min(count, _GPUS_PER_HOST)
     devices = topologies.get_topology_desc(
         topology, "cuda", target_config=_target_config(card), topology=f"{hosts}x1x{each}"
@@ -143,6 +145,18 @@ def _load_compiler() -> None:
     ptxas()
 
 
+def _tell_cudnn(card: Card) -> None:
+    """JAX would ask a local GPU how wide a head cuDNN takes."""
+
+    def version(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split(".")))
+
+    vars(importlib.import_module(_CUDNN)).update(
+        check_compute_capability=lambda least: card.capability >= version(least),
+        is_cuda_compute_capability_equal=lambda other: card.capability == version(other),
+    )
+
+
 def _load_from(folder: Path) -> None:
     """Does what JAX would have done at its import, had the folder's packages been installed."""
     name = f"jax-cuda{_CUDA}-plugin"
@@ -162,7 +176,7 @@ def _load_from(folder: Path) -> None:
         register(c_api=xla_bridge._backend_factories["cuda"].c_api)
     jax_lib.cuda_path = str(folder / "nvidia" / f"cu{_CUDA}")
     cuda_versions = importlib.import_module(f"jax_cuda{_CUDA}_plugin._versions")
-    for module in ("jax._src.lib", "jax._src.cudnn.fused_attention_stablehlo"):
+    for module in ("jax._src.lib", _CUDNN):
         vars(importlib.import_module(module))["cuda_versions"] = cuda_versions
 
 

@@ -28,7 +28,7 @@ def compile_lowered(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
             raise
         raise InputError(
             f"JAX {jax.__version__} cannot compile cuDNN's attention without a GPU. Use JAX 0.10.2 "
-            "for this, or name another implementation, as with model.implementation=pallas."
+            "for this, or name another implementation, as with model.implementation=blockwise."
         ) from error
 
 

@@ -155,10 +155,20 @@ def test_bfloat16_keeps_its_dtype_and_stays_close():
     assert_close(actual, exact(jax.tree.map(np.float32, arrays)), tolerance=2e-2)
 
 
-def test_tables_too_large_for_the_chip_are_refused():
-    x, table = jnp.empty((1, 2**15, 1, 1)), jnp.empty((2**16 + 1, 1, 1))
-    with pytest.raises(InputError, match=r"offsets from -32768 to 32768.*blockwise"):
-        fused_attention(x, x, x, key_table=table, left=2**15, right=2**15)
+@pytest.mark.parametrize(("chip", "most"), [("TPU v5 lite", 2**14), ("TPU v5p", 2**12)])
+def test_tables_too_large_for_the_chip_are_refused(chip, most):
+    def trace(clip):
+        x = jax.ShapeDtypeStruct((1, 2**16, 1, 1), "float32")
+        table = jax.ShapeDtypeStruct((2 * clip + 1, 1, 1), "float32")
+        attend = functools.partial(fused_attention, left=clip, right=clip)
+        jax.eval_shape(attend, x, x, x, key_table=table)
+
+    device = jax.sharding.AbstractDevice(device_kind=chip, num_cores=1, platform="tpu")
+    mesh = jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
+        trace(most)
+        with pytest.raises(InputError, match=rf"offsets from -{2 * most} to {2 * most}.*blockwise"):
+            trace(2 * most)
 
 
 @pytest.mark.parametrize(

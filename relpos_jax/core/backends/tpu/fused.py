@@ -10,13 +10,11 @@ from jaxtyping import Float
 from relpos_jax.core.backends import kernels
 from relpos_jax.core.backends.tpu.backward import backward
 from relpos_jax.core.backends.tpu.forward import forward
-from relpos_jax.core.backends.tpu.grid import table_bytes
+from relpos_jax.core.backends.tpu.grid import room_for_tables, table_bytes
 from relpos_jax.core.backends.tpu.tiles import Operands, Plan
 from relpos_jax.core.visibility import FLOOR, Visibility
 from relpos_jax.errors import InputError
 from relpos_jax.schemes.terms import Terms
-
-_MAX_TABLE_BYTES = 80 << 20  # Of the 128 MiB on a v5e's chip.
 
 
 @functools.partial(jax.jit, static_argnames=("tile", "block"))
@@ -86,7 +84,7 @@ def fused_attention(
         q_segments=None if q_ids is None else ids(q_ids),
         kv_segments=None if kv_ids is None else ids(kv_ids),
     )
-    if table_bytes(plan, operands) > _MAX_TABLE_BYTES:
+    if table_bytes(plan, operands) > room_for_tables(max(k.shape[3], v.shape[3])):
         raise InputError(
             f"The TPU kernel keeps the tables on the chip, and offsets from {-left} to "
             f"{right} do not fit. Clip them closer, or use implementation='blockwise'."

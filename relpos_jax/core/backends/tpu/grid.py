@@ -26,6 +26,13 @@ def table_bytes(plan: Plan, refs: Operands) -> int:
     return 16 * plan.width * (lanes + 8 * (refs.bias is not None))
 
 
+def room_for_tables(head_width: int) -> int:
+    """What the tiles and the compiler leave of the chip's memory."""
+    # Where the chip is not known, this takes the smallest one that can look tables up.
+    capacity = pltpu.get_tpu_info().vmem_capacity_bytes if pltpu.is_tpu_device() else 64 << 20
+    return max(capacity * 3 // 4 - _TILE_BYTES * pl.cdiv(head_width, 128), 0)
+
+
 def launch(
     kernel: Callable[..., None],
     plan: Plan,
