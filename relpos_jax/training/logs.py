@@ -4,14 +4,15 @@ import contextlib
 import json
 import logging
 import os
-import sys
+import socket
 import tempfile
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import tqdm
 from etils import epath
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import atomic, remote
@@ -25,9 +26,6 @@ class Logs:
     """Logs from `step` on. Rows of later steps go, since those steps will be taken again."""
 
     def __init__(self, folder: Folder, step: int, steps: int) -> None:
-        with _hiding("torch"):  # which tensorboardX takes seconds to load, for one annotation
-            from tensorboardX.event_file_writer import EventsWriter
-
         self._folder, self._first, self._steps = folder, step, steps
         self._metrics, events = folder.metrics, folder.events
         if folder.is_remote:  # which cannot append
@@ -42,8 +40,10 @@ class Logs:
         atomic.write(self._metrics, "".join(json.dumps(row) + "\n" for row in rows).encode())
         folder.events.rmtree(missing_ok=True)
         events.mkdir()
-        # SummaryWriter writes from a thread, and blocks for ever once a full disk has killed that.
-        self._events = EventsWriter(os.fspath(events / "events"))
+        # The library's own writers use a thread, and block for ever once a full disk kills that.
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}"
+        self._events = RecordWriter((events / name).open("wb"))
+        self._add_event(file_version="brain.Event:2")
         for row in rows:
             self._mirror(row)
         self._started = self._uploaded = time.monotonic()
@@ -94,22 +94,8 @@ class Logs:
             self._staging.cleanup()
 
     def _mirror(self, row: dict[str, Any]) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
         values = [{"tag": tag, "simple_value": x} for tag, x in row.items() if tag != "step"]
-        event = Event(wall_time=time.time(), step=row["step"], summary={"value": values})
-        self._events.write_event(event)
+        self._add_event(step=row["step"], summary={"value": values})
 
-
-@contextlib.contextmanager
-def _hiding(module: str) -> Iterator[None]:
-    """Makes importing `module` fail, unless it is already loaded."""
-    modules: dict[str, Any] = sys.modules
-    if module in modules:
-        yield
-        return
-    modules[module] = None
-    try:
-        yield
-    finally:
-        del modules[module]
+    def _add_event(self, **fields: Any) -> None:
+        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -3,11 +3,11 @@ import json
 import os
 import resource
 import signal
-import struct
 
 import jax
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from relpos_jax.errors import RunError
 from relpos_jax.storage import trees
@@ -86,8 +86,6 @@ def test_a_signal_saves_and_exits(unbroken, tmp_path, number, exit):
 
 
 def test_a_crash_repeats_no_row_in_either_log(unbroken, tmp_path):
-    from tensorboardX.proto.event_pb2 import Event
-
     crash(tmp_path, 10)
     assert logged(tmp_path)[-1]["step"] == 9  # past the checkpoint of step 8
     with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -95,12 +93,8 @@ def test_a_crash_repeats_no_row_in_either_log(unbroken, tmp_path):
     (tmp_path / "checkpoints/10.orbax-checkpoint-tmp").mkdir()
     assert_equals_unbroken(tmp_path, unbroken)
 
-    [events] = (tmp_path / "tensorboard").iterdir()
-    data, curve = events.read_bytes(), []
-    while data:
-        [size] = struct.unpack_from("<Q", data)
-        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        curve += [(event.step, v.simple_value) for v in event.summary.value if v.tag == "loss"]
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    curve = [(event.step, event.value) for event in events.Scalars("loss")]
     assert curve == [(row["step"], np.float32(row["loss"])) for row in logged(tmp_path)]
 
 
