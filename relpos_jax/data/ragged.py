@@ -2,9 +2,11 @@
 
 import array
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+
+_LINES_PER_CALL = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,3 +40,8 @@ class Ragged:
     def select(self, which: np.ndarray) -> "Ragged":
         """Returns the sequences picked by indices or a mask, without copying their tokens."""
         return Ragged(self.values, self.starts[which], self.lengths[which])
+
+
+def chunks(lines: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Splits lines for an encoder, whose lists of ids for all of them would fill the memory."""
+    return (lines[i : i + _LINES_PER_CALL] for i in range(0, len(lines), _LINES_PER_CALL))

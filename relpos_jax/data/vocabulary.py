@@ -12,7 +12,7 @@ import filelock
 import sentencepiece
 from etils import epath
 
-from relpos_jax.data.ragged import Ragged
+from relpos_jax.data.ragged import Ragged, chunks
 from relpos_jax.errors import InputError
 from relpos_jax.storage import atomic, paths
 
@@ -24,7 +24,6 @@ KINDS = ("bpe", "unigram", "word", "char")
 _MOST_TRAINING_LINES = 2_000_000
 # sentencepiece aborts the process on a word of 65,536 characters, so it learns from less.
 _MOST_TRAINING_CHARACTERS = 10_000
-_LINES_PER_CALL = 10_000
 
 
 class Vocabulary:
@@ -121,8 +120,9 @@ class Vocabulary:
 
     def encode(self, lines: Sequence[str]) -> Ragged:
         """Returns each line's ids, ending in EOS. A blank line is EOS alone."""
-        chunks = (lines[i : i + _LINES_PER_CALL] for i in range(0, len(lines), _LINES_PER_CALL))
-        ids = (self._processor.encode(list(map(_tidy, chunk)), add_eos=True) for chunk in chunks)
+        ids = (
+            self._processor.encode(list(map(_tidy, chunk)), add_eos=True) for chunk in chunks(lines)
+        )
         return Ragged.of(itertools.chain.from_iterable(ids))
 
     def is_unknown(self, ids: Iterable[int]) -> bool:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from relpos_jax.data import record, splits, text, vocabulary, words
 from relpos_jax.data.corpora import SPLITS
-from relpos_jax.data.ragged import Ragged
+from relpos_jax.data.ragged import Ragged, chunks
 from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained.tokenizer import (
     END_OF_LINE,
@@ -29,7 +29,6 @@ _NAMED = {"ptb": ("ptb.train.txt", "ptb.valid.txt", "ptb.test.txt")}
 _HELD_OUT = 0.05
 # sentencepiece learns from the start of a line only, and a whole book may be one line.
 _LEARNING_CHARACTERS = 5000
-_LINES_PER_CALL = 10_000
 
 
 def _learn_tokenizer(data: ConfigDict, lines: Sequence[str]) -> Tokenizer:
@@ -47,8 +46,7 @@ def stream(tokenizer: Tokenizer, lines: Sequence[str]) -> np.ndarray:
     """Returns the ids of all the lines, each followed by `eos`."""
     if (end := tokenizer.eos) is None:
         raise InputError("The model's tokenizer has no end-of-text token to end each line with.")
-    chunks = (lines[i : i + _LINES_PER_CALL] for i in range(0, len(lines), _LINES_PER_CALL))
-    encoded = (tokenizer.encode([line.strip() for line in chunk]) for chunk in chunks)
+    encoded = (tokenizer.encode([line.strip() for line in chunk]) for chunk in chunks(lines))
     return Ragged.of([*ids, end] for chunk in encoded for ids in chunk).values
 
 
