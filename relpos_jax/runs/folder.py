@@ -142,12 +142,12 @@ class Folder:
     def download(self, task: Task) -> None:
         """Copies the task's files from a remote folder to the local one that it works in."""
         for path in self.task_paths() if self.is_remote else []:
-            remote.download(path, task.folder / path.name)
+            remote.copy(path, task.folder / path.name)
 
     def upload(self, task: Task) -> None:
         """Undoes `download`, and adds what the task has written since."""
         for path in Folder(task.folder).task_paths() if self.is_remote else []:
-            remote.upload(path, self.path / path.name)
+            remote.copy(path, self.path / path.name)
 
     def stored_config(self) -> ConfigDict:
         """Returns the config that the run has recorded."""

@@ -142,7 +142,7 @@ def _publish(drafts: Path, main: epath.Path) -> None:
     files.sort(key=lambda file: targets[file] == main)
     if paths.is_remote(main):
         for file in files:
-            remote.upload(file, targets[file])
+            remote.copy(file, targets[file])
         return
     for file in files:  # Whatever can fail comes before the first replacement.
         targets[file].parent.mkdir(parents=True, exist_ok=True)

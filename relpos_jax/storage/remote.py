@@ -50,33 +50,20 @@ def files(path: epath.Path) -> Iterator[epath.Path]:
         yield path
 
 
-def upload(source: epath.Path, target: epath.Path) -> None:
-    """Copies a local file or folder, and a checkpoint's mark last."""
-    with failing_as(RunError, "write to", target):
+def copy(source: epath.Path, target: epath.Path) -> None:
+    """Copies a file or folder, if it exists, and a checkpoint's mark last. Either may be remote."""
+    with contextlib.ExitStack() as stack:
+        if is_upload := paths.is_remote(target):
+            stack.enter_context(failing_as(RunError, "write to", target))
+        elif paths.is_remote(source):  # A `RunError` would pass for damage.
+            stack.enter_context(failing_as(InputError, "read", source))
         for file in sorted(files(source), key=lambda file: file.name == MARK):
             twin = target.joinpath(*file.parts[len(source.parts) :])
-            to_the_end(file.copy, twin, overwrite=True)
-
-
-def download(source: epath.Path, target: epath.Path) -> None:
-    """Copies a file or folder. A failure is no `RunError`, which would pass for damage."""
-    with failing_as(InputError, "read", source):
-        for file in files(source):
-            twin = target.joinpath(*file.parts[len(source.parts) :])
-            twin.parent.mkdir(parents=True, exist_ok=True)
-            file.copy(twin, overwrite=True)
-
-
-def copy(source: epath.Path, target: epath.Path) -> None:
-    """Copies a file or folder, if it exists. Either may be remote."""
-    if paths.is_remote(target):
-        return upload(source, target)
-    if paths.is_remote(source):
-        return download(source, target)
-    for file in files(source):
-        twin = target.joinpath(*file.parts[len(source.parts) :])
-        twin.parent.mkdir(parents=True, exist_ok=True)
-        file.copy(twin, overwrite=True)
+            if is_upload:
+                to_the_end(file.copy, twin, overwrite=True)
+            else:
+                twin.parent.mkdir(parents=True, exist_ok=True)
+                file.copy(twin, overwrite=True)
 
 
 @contextlib.contextmanager
@@ -86,7 +73,7 @@ def local(path: epath.Path) -> Iterator[epath.Path]:
         yield path.resolve()
         return
     with tempfile.TemporaryDirectory() as folder:
-        download(path, twin := epath.Path(folder) / path.name)
+        copy(path, twin := epath.Path(folder) / path.name)
         yield twin
 
 

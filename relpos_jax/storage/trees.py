@@ -1,8 +1,10 @@
 """Trees of arrays as checksummed orbax checkpoints, each of which appears whole or not at all."""
 
+import contextlib
 import json
 import tempfile
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -86,70 +88,54 @@ def tidy(directory: epath.Path) -> list[int]:
     return steps
 
 
-def writer(directory: epath.Path) -> "Writer":
-    return RemoteWriter() if paths.is_remote(directory) else Writer()
-
-
 class Writer:
-    """Writes trees in the background. Each appears whole or not at all."""
+    """Writes trees in the background. A remote one goes by way of a temporary folder."""
 
     def __init__(self) -> None:
         import orbax.checkpoint as ocp
 
         self._checkpointer = ocp.StandardCheckpointer(**_alone())
-        self._path: epath.Path | None = None
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._latest: Future[None] | None = None
 
     def start(self, path: epath.Path, tree: Any, notes: dict[str, Any]) -> None:
         """Starts writing a tree of NumPy arrays, with `notes` that must be plain JSON."""
         self.wait()
-        self._path = path
+        local, staging = path, contextlib.ExitStack()
+        if paths.is_remote(path):
+            folder = staging.enter_context(tempfile.TemporaryDirectory(prefix="relpos-"))
+            local = epath.Path(folder) / path.name
         notes = {**notes, "checksum": _checksum(tree, notes)}
-        self._attempt(self._checkpointer.save, path, tree, force=True, custom_metadata=notes)
+        with _writing(local):
+            self._checkpointer.save(local, tree, force=True, custom_metadata=notes)
+
+        def finish() -> None:
+            with staging:
+                with _writing(local):
+                    self._checkpointer.wait_until_finished()
+                if local != path:
+                    discard(path)
+                    remote.copy(local, path)
+
+        self._latest = self._thread.submit(finish)
 
     def check(self) -> None:
         """Raises if a write has failed, without waiting for one."""
-        self._attempt(self._checkpointer.check_for_errors)
-
-    def wait(self) -> None:
-        """Returns once all that was started is on disk."""
-        self._attempt(self._checkpointer.wait_until_finished)
-
-    def _attempt(self, function: Any, *args: Any, **kwargs: Any) -> None:
-        try:
-            function(*args, **kwargs)
-        except Exception as error:
-            raise write_failure(self._path, error) from error
-
-
-class RemoteWriter(Writer):
-    """Has orbax write to a temporary folder, which it then uploads, all in the background."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._thread = ThreadPoolExecutor(1, "upload")
-        self._upload: Future[None] | None = None
-
-    def start(self, path: epath.Path, tree: Any, notes: dict[str, Any]) -> None:
-        self.wait()
-        staging = tempfile.TemporaryDirectory(prefix="relpos-")
-        local = epath.Path(staging.name) / path.name
-        super().start(local, tree, notes)
-
-        def upload() -> None:
-            with staging:
-                Writer.wait(self)
-                discard(path)
-                remote.upload(local, path)
-
-        self._upload = self._thread.submit(upload)
-
-    def check(self) -> None:
-        if self._upload and self._upload.done():
+        if self._latest and self._latest.done():
             self.wait()
 
     def wait(self) -> None:
-        if self._upload:
-            self._upload.result()
+        """Returns once all that was started is stored."""
+        if self._latest:
+            self._latest.result()
+
+
+@contextlib.contextmanager
+def _writing(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise write_failure(path, error) from error
 
 
 def write_failure(path: Any, error: Exception) -> RunError:

@@ -25,7 +25,7 @@ class Checkpoints:
 
     def __init__(self, directory: epath.Path, template: Any, train: ConfigDict) -> None:
         self.directory, self.template, self.train = directory, template, train
-        self.writer = trees.writer(directory)
+        self.writer = trees.Writer()
         self._losses: dict[int, float] = {}
 
     def resume(self) -> tuple[Any, dict[str, Any]] | None:

@@ -83,7 +83,7 @@ class Logs:
         if self._folder.is_remote:
             self._folder.check_claim()
             self._events.flush()
-            remote.upload(epath.Path(self._staging.name), self._folder.path)
+            remote.copy(epath.Path(self._staging.name), self._folder.path)
         self._uploaded = time.monotonic()
 
     def close(self) -> None:

@@ -95,7 +95,7 @@ def test_the_command_on_models_whose_attention_is_known(tmp_path, bucket, monkey
     assert len(list(tmp_path.glob("out/*.png"))) == 2
 
     # Of equal weights the first wins: 9/10 and 10/11 back from the two queries of the answer.
-    remote.upload(folders[0], bucket / "run")
+    remote.copy(folders[0], bucket / "run")
     [even] = run(str(bucket / "run"), "--unseen")
     assert even["attended_distance"][18] == 1
     with pytest.raises(InputError, match="--group is 'copy'; choose from last"):

@@ -155,7 +155,7 @@ def test_a_bucket_gets_the_report_of_its_local_copy(sweep, tmp_path, bucket, mon
     monkeypatch.setattr(figures, "tables", lambda arms: None)
     sweep.save(tmp_path)
     workdirs = [epath.Path(tmp_path), bucket / "sweep"]
-    remote.upload(*workdirs)
+    remote.copy(*workdirs)
     for workdir in workdirs:
         monkeypatch.setattr(sys, "argv", ["report", f"--workdir={workdir}"])
         command.main()

@@ -78,11 +78,11 @@ def test_a_run_survives_failed_transfers_and_equals_a_local_one(bucket, local, m
 
 
 def test_a_run_copied_out_of_a_bucket_and_back_continues(bucket, local, tmp_path):
-    remote.upload(Folder(local[0]).path, bucket / "run")
+    remote.copy(Folder(local[0]).path, bucket / "run")
     with pytest.raises(InputError, match="different config"):
         train(configure(label_smoothing=0.1), bucket / "run")
     assert train(configure(steps=11), bucket / "run").results["steps"] == 11
-    remote.download(bucket / "run", Folder(tmp_path).path)
+    remote.copy(bucket / "run", Folder(tmp_path).path)
     assert open_run(tmp_path).results["steps"] == 11
     assert toy.logged(tmp_path)[:10] == toy.logged(local[0])
 
@@ -104,7 +104,7 @@ def test_a_signal_during_an_upload_leaves_no_short_object(bucket, tmp_path, monk
     # The server learns of the upload when its first 5 MiB are ready.
     monkeypatch.setattr(stand_in, "refuses", lambda *_: os.kill(os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        remote.upload(epath.Path(tmp_path / "large"), bucket / "large")
+        remote.copy(epath.Path(tmp_path / "large"), bucket / "large")
     assert stand_in.objects["large"][1] == content
 
 
@@ -127,7 +127,7 @@ def test_corpora_and_named_data_sets_are_read_from_a_bucket(bucket, monkeypatch)
 
 
 def test_a_run_in_a_bucket_is_scored_again_and_started_from(bucket, local, tmp_path):
-    remote.upload(Folder(local[0]).path, bucket / "run")
+    remote.copy(Folder(local[0]).path, bucket / "run")
     scored = evaluate(bucket / "run", outputs=bucket / "new").results
     assert scored["test_loss"] == pytest.approx(local[1].results["test_loss"])
     assert (bucket / "new/outputs/test é.txt").read_text() == "old"
