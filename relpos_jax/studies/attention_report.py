@@ -2,13 +2,11 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import matplotlib
 import numpy as np
 import tqdm
 from etils import epath
@@ -18,15 +16,13 @@ from relpos_jax import models, training
 from relpos_jax.errors import InputError, RunError, checks
 from relpos_jax.metrics import tables
 from relpos_jax.storage import versioned
-from relpos_jax.studies import attention, outcomes
-from relpos_jax.studies.figures import colour
+from relpos_jax.studies import attention, drawing, outcomes
 from relpos_jax.sweeps.plan import Sweep
 from relpos_jax.tasks.base import Probe
 
 Named = tuple[str, epath.PathLike]
 """A run's name in the figures, which seeds share, and its folder."""
 
-_COLUMNS = 3
 _STYLES = ("-", "--", ":", "-.")
 
 
@@ -107,10 +103,10 @@ def write(named: Sequence[Named], output: Path, count: int, unseen: bool) -> str
     measured = measure(named, count, unseen)
     rows = list(map(dataclasses.asdict, measured))
     versioned.write(output / "attention.json", {"examples": count, "unseen": unseen, "runs": rows})
-    with matplotlib.rc_context({"text.parse_math": False}):
-        _histograms(measured).savefig(output / "attended_distance.png", dpi=90)
+    with drawing.plain_text():
+        _histograms(measured).savefig(output / "attended_distance.png", dpi=drawing.DPI)
         if len(measured) > 1:
-            _distances(measured).savefig(output / "attention_distance.png", dpi=90)
+            _distances(measured).savefig(output / "attention_distance.png", dpi=drawing.DPI)
     return tables.markdown(
         [
             {
@@ -128,7 +124,7 @@ def _looks(measured: Sequence[Measured]) -> list[dict[str, Any]]:
     names = list(dict.fromkeys(run.name for run in measured))
     seeds = list(dict.fromkeys(run.seed for run in measured))
     return [
-        {"color": colour(names.index(run.name)), "ls": _STYLES[seeds.index(run.seed) % 4]}
+        {"color": drawing.colour(names.index(run.name)), "ls": _STYLES[seeds.index(run.seed) % 4]}
         for run in measured
     ]
 
@@ -145,23 +141,19 @@ def _distances(measured: Sequence[Measured]) -> Figure:
     axes.set(xlabel="layer", ylabel="Jensen-Shannon divergence of nearest heads", ylim=(0, None))
     axes.grid(alpha=0.3)
     labels = [f"{run.name}, seed {run.seed}" for run in others]
-    figure.legend(lines, labels, loc="outside right center", frameon=False)
+    drawing.legend(figure, lines, labels)
     return figure
 
 
 def _histograms(measured: Sequence[Measured]) -> Figure:
     names = list(dict.fromkeys(run.name for run in measured))
-    columns = min(len(names), _COLUMNS)
-    rows = math.ceil(len(names) / columns)
-    figure = Figure((1.5 + 3.2 * columns, 0.6 + 2.2 * rows), layout="constrained")
+    figure, each = drawing.panels(len(names), (3.2, 2.2))
+    panels = dict(zip(names, each, strict=True))
     top = 1.05 * max(max(run.attended_distance) for run in measured)
-    panels = {
-        name: figure.add_subplot(rows, columns, index, title=name, xlim=(0, 1), ylim=(0, top))
-        for index, name in enumerate(names, 1)
-    }
     edges = np.linspace(0, 1, attention.BINS + 1)
     for run, look in zip(measured, _looks(measured), strict=True):
         panels[run.name].stairs(run.attended_distance, edges, label=f"seed {run.seed}", **look)
+        panels[run.name].set(title=run.name, xlim=(0, 1), ylim=(0, top))
         panels[run.name].legend(frameon=False, fontsize="small")
     figure.supxlabel("attended distance: 0 is the query, 1 the start", fontsize="medium")
     figure.supylabel("share of queries", fontsize="medium")

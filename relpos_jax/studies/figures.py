@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from relpos_jax import training
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import intervals, translation
+from relpos_jax.studies.drawing import colour, legend
 from relpos_jax.studies.outcomes import Arm
 
 logger = logging.getLogger(__name__)
 
 _TABLES = ("keys", "values", "bias")
-_COLOURS = (*(f"C{index}" for index in range(10)), "black", "gold", "navy", "lime")
 
 
 def scores(arms: list[Arm], metric: str) -> Figure | None:
@@ -48,7 +48,7 @@ def curves(arms: list[Arm]) -> Figure | None:
                 lines[arm.variant.name] = line
         axes.set(xlabel="step", ylabel=label)
         axes.grid(alpha=0.3)
-    figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
+    legend(figure, lines.values(), lines)
     return figure
 
 
@@ -71,7 +71,7 @@ def bleu_by_length(arms: list[Arm]) -> Figure:
             (lines[arm.variant.name],) = axes.plot(list(by_seed[0]), means, "o-", c=colour(row))
     axes.set(xlabel="words in the source", ylabel="test sacreBLEU, mean over seeds")
     axes.grid(alpha=0.3)
-    figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
+    legend(figure, lines.values(), lines)
     return figure
 
 
@@ -109,7 +109,3 @@ def _learned_tables(arm: Arm) -> dict[str, np.ndarray]:
         if "position" in names and names[-1] in _TABLES and table.ndim in (2, 3):
             found.setdefault(f"{names[0]}, {names[-2]} {names[-1]}", np.asarray(table))
     return found
-
-
-def colour(row: int) -> str:
-    return _COLOURS[row % len(_COLOURS)]

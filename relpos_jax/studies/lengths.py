@@ -1,6 +1,5 @@
 """What the report adds for length generalisation: seen lengths, and accuracy by length."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from relpos_jax.metrics.tables import plain
-from relpos_jax.studies.figures import colour
+from relpos_jax.studies import drawing
 from relpos_jax.studies.outcomes import Arm, Outcome
 from relpos_jax.tasks.algorithmic.task import LEARNT
 
@@ -20,7 +19,6 @@ METHOD = f"""\
 In a study of length, a run under {LEARNT:.0%} at seen lengths is flagged, and still counts in its
 row's means."""
 
-_COLUMNS = 3
 _SEEN_RANGE = "0.9"
 
 
@@ -62,18 +60,16 @@ def _unseen_by_problem(run: Outcome) -> dict[str, dict[str, float]]:
 
 def figure(groups: Groups) -> Figure:
     """Accuracy against length, with a panel for each group."""
-    columns = min(len(groups), _COLUMNS)
-    rows = math.ceil(len(groups) / columns)
-    whole = Figure((2.2 + 3.6 * columns, 0.4 + 2.8 * rows), layout="constrained")
+    whole, panels = drawing.panels(len(groups), (3.6, 2.7))
     names = dict.fromkeys(arm.variant.name for arms in groups.values() for arm in arms)
-    colours = {name: colour(row) for row, name in enumerate(names)}
-    for index, (group, arms) in enumerate(groups.items(), 1):
-        axes = whole.add_subplot(rows, columns, index, title=group)
+    colours = {name: drawing.colour(row) for row, name in enumerate(names)}
+    for axes, (group, arms) in zip(panels, groups.items(), strict=True):
+        axes.set_title(group)
         _panel(axes, list(filter(_scored, arms)), colours)
     legend = {name: Line2D([], [], color=shade) for name, shade in colours.items()}
     legend[f"a seed is under {LEARNT:.0%}\nat seen lengths"] = Line2D([], [], color="k", ls="--")
     handles = [*legend.values(), Patch(color=_SEEN_RANGE)]
-    whole.legend(handles, [*legend, "training lengths"], loc="outside right center", frameon=False)
+    drawing.legend(whole, handles, [*legend, "training lengths"])
     whole.supylabel("exact match: each seed and the mean", fontsize="medium")
     return whole
 

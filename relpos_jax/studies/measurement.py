@@ -1,25 +1,20 @@
 """A measurement's three files: JSON and, beside it, tables and a plot."""
 
-import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import matplotlib
-from etils import epath
 from matplotlib.figure import Figure
 
-from relpos_jax.storage import atomic, versioned
+from relpos_jax.storage import versioned
+from relpos_jax.studies import drawing
 
 
 def write(results: dict[str, Any], show: Callable[[], tuple[str, Figure]], output: Path) -> str:
     """Writes the numbers first, so that no fault of `show` can lose them. Returns the tables."""
     versioned.write(output, results)
-    # A dollar sign in a name is not mathematics.
-    with matplotlib.rc_context({"text.parse_math": False}):
+    with drawing.plain_text():
         text, figure = show()
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=90)
-    atomic.write(epath.Path(output.with_suffix(".png")), image.getvalue())
-    atomic.write(epath.Path(output.with_suffix(".md")), f"{text}\n".encode())
+        figure.savefig(output.with_suffix(".png"), dpi=drawing.DPI)
+    output.with_suffix(".md").write_text(f"{text}\n", encoding="utf-8")
     return text

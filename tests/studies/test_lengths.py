@@ -11,7 +11,7 @@ from relpos_jax import config
 from relpos_jax.errors import InputError
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import remote, versioned
-from relpos_jax.studies import collection, figures, lengths, outcomes, ranks, report
+from relpos_jax.studies import collection, drawing, figures, lengths, outcomes, ranks, report
 from relpos_jax.sweeps.plan import Sweep, Variant
 from tests.tables import unpadded
 from tests.tasks.algorithmic import toy
@@ -88,7 +88,7 @@ def test_the_bundled_study_ranks_every_clip_with_intervals_over_seeds(tmp_path):
 
     def ranked():
         groups = outcomes.groups(Sweep("mine", "", variants, {}), tmp_path)
-        assert len(set(map(figures.colour, range(len(groups["copy"]))))) == 11
+        assert len(set(map(drawing.colour, range(len(groups["copy"]))))) == 11
         return map(cells, ranks.tables(groups).values())
 
     runpy.run_path(str(config.find("sweeps/length_short")))["sweep"](add)

@@ -11,7 +11,7 @@ from relpos_jax.metrics import tables
 from relpos_jax.studies import measurement
 from relpos_jax.studies.context import methods
 from relpos_jax.studies.context.study import SLIDING, Row
-from relpos_jax.studies.figures import colour
+from relpos_jax.studies.drawing import colour
 
 Results = dict[str, Any]
 

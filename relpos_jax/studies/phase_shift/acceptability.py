@@ -8,7 +8,7 @@ import numpy as np
 from relpos_jax.data import downloads, jsonl, sources, text
 from relpos_jax.metrics import measures
 from relpos_jax.studies.phase_shift.readings import Text
-from relpos_jax.studies.phase_shift.scoring import Scorer, Scores
+from relpos_jax.studies.phase_shift.scoring import Scorer, Scores, accuracies
 
 # BLiMP's files have 13 terms. Its paper has 12 phenomena, with nine sets in argument structure.
 _PHENOMENA = {"s-selection": "argument_structure"}
@@ -45,15 +45,12 @@ def judge(scorer: Scorer, pairs: Sequence[Pair], per_token: bool) -> dict[str, A
     good, bad = slice(0, None, 2), slice(1, None, 2)
     margins = {by: scores.ranking(by)[:, good] - scores.ranking(by)[:, bad] for by in (False, True)}
     right = margins[per_token] > 0
+    overall = accuracies({by: margin > 0 for by, margin in margins.items()}, per_token)
     phenomena = np.array([pair.phenomenon for pair in pairs])
     rows = [
         {
-            "shift": fluency["shift"],
-            **measures.accuracy(right[i]),
-            **measures.change(right[i], right[0]),
             **fluency,
-            "accuracy_summed": float(np.mean(margins[False][i] > 0)),
-            "accuracy_per_token": float(np.mean(margins[True][i] > 0)),
+            **overall[i],
             "ties": int(np.sum(margins[per_token][i] == 0)),
             "phenomena": {
                 name: {"examples": int(chosen.sum()), **measures.accuracy(right[i, chosen])}

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from relpos_jax.metrics.by_shift import Row
-from relpos_jax.studies.figures import colour
+from relpos_jax.studies import drawing
+from relpos_jax.studies.drawing import colour
 
 Lines = Mapping[str, Sequence[Row]]
 
@@ -48,23 +49,21 @@ def matrix(lines: Lines, name: str) -> Figure:
 
 def globality(rows: Sequence[Row]) -> Figure:
     """A panel for each layer, with its heads in order of globality and a curve for each shift."""
-    count = len(rows[0]["layers"])
-    columns = min(count, 6)
-    size = (1.5 + 2 * columns, 0.9 + 1.7 * -(-count // columns))
-    figure = Figure(size, layout="constrained")
-    panels = figure.subplots(-(-count // columns), columns, sharey=True, squeeze=False).ravel()
+    figure, panels = drawing.panels(len(rows[0]["layers"]), (2, 1.7), columns=6)
     shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(rows)))
     for row, shade in zip(rows, shades, strict=True):
-        for axes, layer in zip(panels, row["layers"], strict=False):
+        for axes, layer in zip(panels, row["layers"], strict=True):
             axes.plot(sorted(layer["heads"]), ".-", color=shade, label=f"shift {row['shift']}")
             axes.set_title(f"{layer['stack']} layer {layer['layer']}", fontsize=9)
             axes.set_xticks([])
             axes.grid(alpha=0.3)
-    for axes in panels[count:]:
-        axes.remove()
+    for axes in panels[1:]:
+        axes.sharey(panels[0])
+        axes.label_outer()
+    panels[0].autoscale(axis="y")
     figure.supxlabel("heads, from local to global", fontsize=10)
     figure.supylabel("globality", fontsize=10)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    drawing.legend(figure, *panels[0].get_legend_handles_labels())
     return figure
 
 
@@ -78,7 +77,7 @@ def _curve(axes: Axes, lines: Lines, name: str) -> None:
     axes.set(xlabel="shift", ylabel=f"{name}, with its 95% interval")
     if name == "perplexity" and axes.dataLim.ymax > 10 * axes.dataLim.ymin:
         axes.set_yscale("log")
-        # The usual labels are mathematics, which `report.write` turns off.
+        # The usual labels are mathematics, which `plain_text` turns off.
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.5)))
     axes.grid(alpha=0.3)

@@ -10,7 +10,7 @@ from relpos_jax.data import downloads
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import measures
 from relpos_jax.studies.phase_shift.prompts import TASKS, Question
-from relpos_jax.studies.phase_shift.scoring import Scorer
+from relpos_jax.studies.phase_shift.scoring import Scorer, accuracies
 
 
 def read(task: str, limit: int | None, shots: int, seed: int) -> list[Question]:
@@ -44,18 +44,15 @@ def answer(
         by: np.stack([part.argmax(1) for part in np.split(scores.ranking(by), starts[1:], 1)], 1)
         for by in (False, True)
     }
-    right = chosen[per_token] == gold
+    overall = accuracies({by: answers == gold for by, answers in chosen.items()}, per_token)
     rows = [
         {
             "shift": shift,
-            **measures.accuracy(right[i]),
-            **measures.change(right[i], right[0]),
+            **overall[i],
             **(measures.agreement(gold, chosen[per_token][i], labels) if labels else {}),
             **measures.perplexity(
                 scores.log_probability[i, starts + gold], scores.tokens[starts + gold]
             ),
-            "accuracy_summed": float(np.mean(chosen[False][i] == gold)),
-            "accuracy_per_token": float(np.mean(chosen[True][i] == gold)),
         }
         for i, shift in enumerate(scorer.shifts)
     ]

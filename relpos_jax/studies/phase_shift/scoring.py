@@ -12,6 +12,7 @@ import tqdm
 from relpos_jax import models, pretrained
 from relpos_jax.data import batching, layouts
 from relpos_jax.errors import InputError, RunError
+from relpos_jax.metrics import measures
 from relpos_jax.pretrained import passes, shifting
 from relpos_jax.pretrained.passes import Pass
 from relpos_jax.pretrained.retrofitting import settled
@@ -42,6 +43,21 @@ class Scores:
 
     def ranking(self, per_token: bool) -> np.ndarray:
         return self.log_probability / self.tokens if per_token else self.log_probability
+
+
+def accuracies(right: dict[bool, np.ndarray], per_token: bool) -> list[measures.Measures]:
+    """Each shift's measures, given which answers [shifts, examples] either ranking gets right."""
+    return [
+        {
+            **measures.accuracy(chosen),
+            **measures.change(chosen, right[per_token][0]),
+            "accuracy_summed": float(summed.mean()),
+            "accuracy_per_token": float(averaged.mean()),
+        }
+        for chosen, summed, averaged in zip(
+            right[per_token], right[False], right[True], strict=True
+        )
+    ]
 
 
 class Scorer:
