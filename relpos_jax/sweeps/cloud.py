@@ -38,7 +38,8 @@ _ONCE = (
 )
 _MAINTENANCE = "UNHEALTHY_MAINTENANCE"
 _PAUSE_SECONDS = 60
-_ATTEMPTS_AFTER_PREEMPTION = _PAUSES_FOR_MAINTENANCE = 120
+_ATTEMPTS_AFTER_PREEMPTION = 120
+_LONGEST_MAINTENANCE_SECONDS = 2 * 3600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,10 +167,9 @@ class Launch:
 
     def _await_maintenance(self) -> str | None:
         logger.warning("%s is under maintenance. Waiting for it.", self.name)
-        for _ in range(_PAUSES_FOR_MAINTENANCE):
+        deadline = time.monotonic() + _LONGEST_MAINTENANCE_SECONDS
+        while (state := self._state()) == _MAINTENANCE and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
-            if (state := self._state()) != _MAINTENANCE:
-                break
         return state
 
     def _state(self) -> str | None:

@@ -25,9 +25,6 @@ from relpos_jax.sweeps.slots import Slot
 
 logger = logging.getLogger(__name__)
 
-# How long the trainer of a sweep that has died may need to save and exit.
-_PATIENCE_SECONDS = 60
-
 
 @dataclasses.dataclass
 class Job:
@@ -67,8 +64,11 @@ def jobs(sweep: Sweep, source: str, workdir: epath.PathLike) -> list[Job]:
     return list(found.values())
 
 
-def run(todo: Sequence[Job], slots: Sequence[Slot]) -> list[Job]:
-    """Returns the jobs that failed. If interrupted, lets the running ones save first."""
+def run(todo: Sequence[Job], slots: Sequence[Slot], patience: float = 60) -> list[Job]:
+    """Returns the jobs that failed. If interrupted, lets the running ones save first.
+
+    The trainer of a sweep that has died gets `patience` seconds to save and leave its folder.
+    """
     free: queue.Queue[Slot] = queue.Queue()
     for slot in slots:
         free.put(slot)
@@ -82,7 +82,7 @@ def run(todo: Sequence[Job], slots: Sequence[Slot]) -> list[Job]:
             try:
                 if job.state == "damaged":
                     finished.results(job.folder)
-                Folder(job.folder).await_turn(_PATIENCE_SECONDS)
+                Folder(job.folder).await_turn(patience)
             except InputError as error:
                 job.failure = str(error)
                 return False

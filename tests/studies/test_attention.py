@@ -9,7 +9,7 @@ from scipy.spatial.distance import jensenshannon
 from scipy.special import softmax
 
 from experiments import attention as command
-from relpos_jax import config, models, tasks, training
+from relpos_jax import config, tasks, training
 from relpos_jax.data.vocabulary import Vocabulary
 from relpos_jax.errors import InputError
 from relpos_jax.storage import remote
@@ -132,7 +132,6 @@ def test_a_translator_s_padding_changes_no_weight(tmp_path):
     [probe] = run.task.probes(unseen=False)
     assert list(map(task.vocabulary.decode, probe.inputs)) == ["a b c", "c b"]
 
-    bare = [models.Tokens(np.array([ids])) for ids in probe.inputs]
-    [expected] = attention_report._decoder_weights(task.model, run.params, bare)
+    expected = attention_report.weights_on(run, probe, list(map(len, probe.inputs)))
     assert expected.shape == (1, 4, 3, 3)
     np.testing.assert_allclose(attention_report.weights_on(run, probe, (9, 6)), expected, atol=1e-6)

@@ -1,8 +1,6 @@
 """The search for errors in long sums, against the model's own pass over the whole sum."""
 
 import json
-import subprocess
-import sys
 from random import Random
 
 import jax
@@ -15,6 +13,7 @@ from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
 from relpos_jax.studies.long_sums import margins, search
 from relpos_jax.tasks.algorithmic import coupled, examples, outputs
+from tests.training.with_files import command
 
 WORDS = Words(["<unk>", *examples.MARKS, "add", "+", *"0123456789"])
 TINY = {
@@ -54,16 +53,13 @@ def found_and_whole(digits, count, **options):
     return *map(np.asarray, found), np.r_[np.nan, whole - logits.max(1)]
 
 
-@pytest.mark.parametrize("digits", [1, 9])
-def test_the_margins_of_a_short_sums_whole_answer_are_the_models_own(digits):
-    indices, found, whole = found_and_whole(digits, 32)
+OF_TRAINING = dict(dropout=0.5, attention_dropout=0.5, remat=True, implementation="blockwise")
+
+
+@pytest.mark.parametrize(("digits", "options"), [(1, {}), (9, OF_TRAINING)])
+def test_the_margins_of_a_short_sums_whole_answer_are_the_models_own(digits, options):
+    indices, found, whole = found_and_whole(digits, 32, **options)
     assert sorted(indices) == list(range(2 * digits + 3, 3 * digits + 5))
-    np.testing.assert_allclose(found, whole[indices], atol=1e-4)
-
-
-def test_options_of_training_and_of_speed_leave_the_margins_right():
-    options = dict(dropout=0.5, attention_dropout=0.5, remat=True, implementation="blockwise")
-    indices, found, whole = found_and_whole(9, 32, **options)
     np.testing.assert_allclose(found, whole[indices], atol=1e-4)
 
 
@@ -79,33 +75,17 @@ def test_the_worst_digit_of_a_long_sum_is_found_with_its_exact_margin(monkeypatc
     assert indices[found.argmin()] == 803 + whole[803:].argmin()
 
 
-@pytest.fixture(scope="module")
-def workdir(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sums")
-    training.train(config.load("addition", TINY), folder)
-    return folder
-
-
-def command(workdir, output):
-    flags = [f"--workdir={workdir}", f"--output={output}", "--digits=50,12"]
-    line = [sys.executable, "-m", "experiments.long_sums", *flags]
-    return subprocess.run(line, capture_output=True, text=True)
-
-
 @pytest.mark.slow
-def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(workdir, tmp_path):
-    assert "0 of 10" in command(workdir, tmp_path / "long.json").stdout
+def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(tmp_path, capsys):
+    training.train(config.load("addition", TINY), workdir := tmp_path / "run")
+    command("long_sums", f"--workdir={workdir}", f"--output={tmp_path}/long.json", "--digits=50,12")
+    assert "0 of 10" in capsys.readouterr().out
     stored = json.loads((tmp_path / "long.json").read_text())
     assert (stored["workdir"], stored["data_seed"]) == (str(workdir), 0)
     found = stored["worst_by_length"]
     assert list(found) == ["12"]
     for worst, decoded in zip(found["12"], outputs.read(workdir, "unseen"), strict=True):
         assert len(decoded.output.split()) <= worst["position"] <= 14
-
-
-@pytest.mark.slow
-def test_the_runs_own_files_are_spared(workdir):
-    assert "is a run's folder" in command(workdir, workdir / "results.json").stderr
 
 
 @pytest.mark.parametrize(

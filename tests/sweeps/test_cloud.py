@@ -1,5 +1,6 @@
 """`relpos tpu`, with stand-ins for gcloud, the VM's Python and the bucket."""
 
+import itertools
 import json
 import runpy
 import shutil
@@ -64,7 +65,9 @@ def place(tmp_path, monkeypatch):
     (tmp_path / "faults").touch()
     monkeypatch.setenv("PATH", str(programs))
     monkeypatch.setenv("CLOUD", str(tmp_path))
-    monkeypatch.setattr(cloud, "_PAUSE_SECONDS", 0)
+    # No pause takes time, but an hour passes between two looks at the clock.
+    clock = types.SimpleNamespace(sleep=lambda _: None, monotonic=itertools.count(0, 3600).__next__)
+    monkeypatch.setattr(cloud, "time", clock)
     monkeypatch.setattr(cloud.tempfile, "tempdir", str(tmp_path))
     bucket = empty_bucket()
 
@@ -122,8 +125,7 @@ def test_a_dropped_connection_neither_stops_a_run_nor_starts_it_again(place, cap
     assert capfd.readouterr().out.count("trained") == 2
 
 
-def test_a_maintenance_is_waited_out_and_one_that_lasts_ends_the_slice(place, monkeypatch):
-    monkeypatch.setattr(cloud, "_PAUSES_FOR_MAINTENANCE", 2)
+def test_a_maintenance_is_waited_out_and_one_that_lasts_ends_the_slice(place):
     faults = ["ssh clone: maintenance 1", "ssh experiments.train: maintenance 2"]
     (place.folder / "faults").write_text("\n".join([*faults, "ssh words=fails: maintenance 9"]))
     with pytest.raises(RunError, match="mine is UNHEALTHY_MAINTENANCE"):

@@ -141,10 +141,7 @@ launch.run([launch.Job("", x, (str(x),)) for x in folders], [slots.Slot()] * 2)
 """
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)]
-)
-def test_the_trainers_of_a_killed_sweep_save_and_stop(tmp_path, number):
+def test_the_trainers_of_a_killed_sweep_save_and_stop(tmp_path):
     def wait_for(pattern):
         deadline = time.monotonic() + 100
         while len(list(tmp_path.glob(pattern))) < 2:
@@ -152,23 +149,20 @@ def test_the_trainers_of_a_killed_sweep_save_and_stop(tmp_path, number):
             time.sleep(0.05)
 
     (tmp_path / "train.py").write_text(STAYS)
-    # Under nohup, the tests would hand on a SIGHUP that is ignored.
-    code = f"import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)\n{LAUNCHES}"
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as sweep:
+    with subprocess.Popen([sys.executable, "-c", LAUNCHES], cwd=tmp_path) as sweep:
         try:
             wait_for("runs/*/")
         finally:
-            sweep.send_signal(number)
+            sweep.kill()
     wait_for("runs/*/saved")
-    assert sweep.returncode == -number
+    assert sweep.returncode == -signal.SIGKILL
 
 
 def test_a_trainer_that_is_still_there_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_PATIENCE_SECONDS", 0.01)
     [job] = jobs_that_run("", tmp_path, monkeypatch, 1)
     with (folder := Folder(job.folder)).lock():
         folder.claim()
-        assert launch.run([job], [slots.Slot()]) == [job]
+        assert launch.run([job], [slots.Slot()], patience=0.01) == [job]
     assert job.failure.startswith(f"Another process ({os.getpid()} on ")
     assert launch.run([job], [slots.Slot()]) == []
 

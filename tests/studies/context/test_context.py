@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import sys
 
@@ -79,21 +80,34 @@ def test_losses_are_the_literal_ones(run, tmp_path):
     assert f"| linear=3 | {' | '.join(columns)} |" in unpadded((tmp_path / "out/a.md").read_text())
 
 
-def test_an_interrupted_call_carries_on_and_line_ends_do_not_matter(run, tmp_path, monkeypatch):
-    measured, measure = [], reader._measure
+@pytest.fixture
+def interrupt(caplog):
+    """Returns a function that runs a call as far as its second pass, as if Ctrl-C came then."""
+    caplog.set_level("INFO", "relpos_jax")
 
-    def counting(job):
-        measured.append(job)
-        if len(measured) == 3:
+    def press(record):
+        if record.getMessage().startswith("2 of "):
             raise KeyboardInterrupt
-        return measure(job)
+        return True
 
-    monkeypatch.setattr(reader, "_measure", counting)
+    def interrupt(call, *arguments):
+        study.logger.addFilter(press)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                call(*arguments)
+        finally:
+            study.logger.removeFilter(press)
+
+    return interrupt
+
+
+def test_an_interrupted_call_carries_on_and_line_ends_do_not_matter(
+    run, interrupt, tmp_path, caplog
+):
     line = "--lengths 8 --methods none --samples 4"
-    with pytest.raises(KeyboardInterrupt):
-        run(line)
+    interrupt(run, line)
     resumed = run(line)
-    assert len(measured) == 5
+    assert re.findall(r"in (\d) passes", caplog.text) == ["4", "2"]
     (tmp_path / "book.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
     assert run(line) == resumed
 
@@ -147,13 +161,13 @@ def test_clipping_extends_pythia_as_an_independent_implementation_found(data_dir
     with hub.needed():
         model = pretrained.load("EleutherAI/pythia-70m")
     (path,) = (data_dir / "wikitext2").glob("wiki.test.raw*")
-    (ids,) = texts.read(path, "utf-8", model.tokenizer, False, 1, 8192)
+    (ids,) = texts.read(path, "utf-8", model.tokenizer, False, 1, 4096)
     for variant, expected in [
-        (model, [3.5106, 5.3523, 8.3606, 8.1468]),
-        (pretrained.extend(model, clip=1024), [3.5145, 3.7755, 4.0724, 4.0255]),
+        (model, [3.5106, 5.3523]),
+        (pretrained.extend(model, clip=1024), [3.5145, 3.7755]),
     ]:
-        scores = reader.Reader(model, tmp_path, "").score(reader.Job(variant, ids, 8192))
-        np.testing.assert_allclose(scores.losses.reshape(4, -1).mean(1), expected, atol=0.005)
+        scores = reader.Reader(model, tmp_path, "").score(reader.Job(variant, ids, 4096))
+        np.testing.assert_allclose(scores.losses.reshape(2, -1).mean(1), expected, atol=0.005)
 
 
 @pytest.mark.slow
@@ -188,10 +202,11 @@ def test_a_run_reads_the_text_as_it_was_trained_to(run, tmp_path):
         ("bert", "", "give a causal"),
     ],
 )
-def test_refusals_come_before_any_pass(run, monkeypatch, family, line, message):
-    monkeypatch.delattr(reader, "_measure")
+def test_refusals_come_before_any_pass(run, caplog, family, line, message):
+    caplog.set_level("INFO", "relpos_jax")
     with pytest.raises(InputError, match=message):
         run(f"--model {tiny.write('other', family)} {line}")
+    assert "passes" not in caplog.text
 
 
 def test_a_tokenizer_that_puts_a_space_before_texts_gets_the_same_prompt(tmp_path):

@@ -127,17 +127,12 @@ def test_globality_is_the_literal_sum(load, family):
         assert row["layers"][-1]["stack"] == "decoder"
 
 
-def test_all_shifts_and_batches_share_one_compilation(load, monkeypatch):
-    traced = []
-
-    def counted(function):
-        return lambda *arguments: (traced.append(function.__name__), function(*arguments))[1]
-
-    for name in ("_hidden", "_read"):
-        monkeypatch.setattr(scoring, name, counted(getattr(scoring, name)))
+def test_all_shifts_and_batches_share_one_compilation(load, caplog):
     model, texts = load("gpt2"), sentences(700)
-    scores = scorer(model).score(texts)
-    assert traced == ["_hidden", "_read"]
+    own = scorer(model)
+    with jax.log_compiles():
+        scores = own.score(texts)
+    assert caplog.text.count("Compiling ") == 2  # the stack, and the logits that are read
     literally = expected(model, texts[::70])
     np.testing.assert_allclose(scores.log_probability[:, ::70], literally, atol=2e-4)
 
