@@ -129,10 +129,11 @@ def test_globality_is_the_literal_sum(load, family):
 
 def test_all_shifts_and_batches_share_one_compilation(load, caplog):
     model, texts = load("gpt2"), sentences(700)
+    scorer(model, [0]).score(texts[:3])
     own = scorer(model)
     with jax.log_compiles():
         scores = own.score(texts)
-    assert caplog.text.count("Compiling ") == 2  # the stack, and the logits that are read
+    assert "Compiling " not in caplog.text
     literally = expected(model, texts[::70])
     np.testing.assert_allclose(scores.log_probability[:, ::70], literally, atol=2e-4)
 
