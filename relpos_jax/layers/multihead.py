@@ -67,7 +67,8 @@ def read_call(
                 f"{name} has shape {x.shape}; it must be [batch..., length, features], with the "
                 f"batch axes of inputs_q, {q.shape[:-2]}."
             )
-    same, keywords = places.same_tokens(q, k), {}
+    same = places.same_tokens(q, k)
+    keywords: dict[str, Any] = {}
     for name, (of_q, of_kv) in per_token.items():
         if (of_q is None) != (of_kv is None):
             q = places.require(
@@ -123,7 +124,8 @@ def attend(
             f"{positioning.scheme!r} changes the positions, which only a model of rp.models does "
             "for it; call its `reposition`, and give the result as `positions`."
         )
-    keywords = {name: _per_token(name, x, batch) for name, x in call.per_token.items()} | {
+    keywords: dict[str, Any] = {
+        **{name: _per_token(name, x, batch) for name, x in call.per_token.items()},
         "causal": cache is not None if causal is None else causal,
         "mask": _rows("mask", call.mask, batch, 3),
         "edges": _rows("edges", edges, batch, 2),
