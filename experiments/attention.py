@@ -21,13 +21,16 @@ def main() -> None:
     add("--output", required=True, metavar="DIR", help="where to write")
     add("--examples", type=int, default=200, metavar="N", help="test sequences (default: 200)")
     add("--unseen", action="store_true", help="only those longer than in training")
+    cli.add_code_flags(parser)
     args = parser.parse_args()
     if bool(args.runs) == bool(args.workdir) or (args.runs and (args.sweep or args.group)):
         parser.error("give either the folders of runs, or --workdir with --sweep and --group")
 
+    from relpos_jax import config
     from relpos_jax.storage import outputs
     from relpos_jax.studies import attention_report, collection
 
+    config.consent(args.trust_code, args.config)
     named: list[attention_report.Named] = [(folder, folder) for folder in args.runs]
     if args.workdir:
         sweeps = collection.find([args.workdir], args.sweep)

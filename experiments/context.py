@@ -39,6 +39,7 @@ def parse() -> argparse.Namespace:
     add("--seed", type=int, default=0, metavar="N", help="for drawing the keys (default: 0)")
     add("--dtype", default="float32", choices=("float32", "bfloat16"), help="(default: float32)")
     add("--encoding", default="utf-8", help="of --text, unless it has a byte-order mark")
+    cli.add_code_flags(parser)
     return parser.parse_args()
 
 
@@ -46,9 +47,11 @@ def main() -> None:
     flags = vars(parse())
     model, text, output = map(flags.pop, ("model", "text", "output"))
 
+    from relpos_jax import config
     from relpos_jax.storage import outputs
     from relpos_jax.studies.context import report, study
 
+    config.consent(flags.pop("trust_code"), flags.pop("config"))
     with outputs.replacing_json(output, [".md", ".png"], [text]) as draft:
         passes = outputs.workplace(output) / "passes"
         results = study.measure(model, text, study.Settings(**flags), passes)

@@ -15,14 +15,13 @@ def main() -> None:
     add("--workdir", required=True, metavar="DIR", help="a run's folder, or a sweep's")
     add("--output", required=True, metavar="FILE.json", help="gets the entries of results.json")
     add("--sweep", metavar="NAME", help="which of the folder's sweeps (default: all)")
-    add("--config", metavar="FILE", help="run first, if it defines the runs' scheme or task")
+    cli.add_code_flags(parser)
     args, overrides = cli.parse_with_overrides(parser)
 
     from relpos_jax import config
     from relpos_jax.studies import rescoring
 
-    if args.config:
-        config.load(args.config)
+    config.consent(args.trust_code, args.config)
     for title, run in rescoring.write(args.workdir, args.sweep, overrides, args.output):
         print(f"{title}\n{run.summary()}\n".lstrip("\n"), flush=True)
     print(f"Wrote {args.output}")

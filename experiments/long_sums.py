@@ -16,12 +16,14 @@ def main() -> None:
     add("--digits", required=True, type=cli.integers, metavar="1000,10000", help="of each operand")
     add("--examples", type=int, default=10, metavar="N", help="sums of each length (default: 10)")
     add("--output", required=True, metavar="FILE.json", help="each sum's worst digit")
+    cli.add_code_flags(parser)
     args = parser.parse_args()
 
-    from relpos_jax import training
+    from relpos_jax import config, training
     from relpos_jax.storage import outputs
     from relpos_jax.studies.long_sums import search
 
+    config.consent(args.trust_code, args.config)
     with outputs.replacing_json(args.output) as draft:
         run = training.open_run(args.workdir)
         table = search.write(run, args.digits, args.examples, draft, args.workdir)

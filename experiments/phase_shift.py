@@ -43,6 +43,7 @@ def parse() -> argparse.Namespace:
     add("--data", metavar="FILE", help="in place of BLiMP: a sentence, or a JSON pair, a line")
     add("--encoding", default="utf-8", help="of --data, unless it has a byte-order mark")
     add("--compare", nargs="+", default=[], type=Path, metavar="FILE.json", help="show these too")
+    cli.add_code_flags(parser)
     args = parser.parse_args()
     names = [Path(path).stem for path in (args.output, *args.compare)]
     if len(set(names)) < len(names):
@@ -56,9 +57,11 @@ def main() -> None:
         flags.pop, ("task", "model", "shifts", "compare", "output")
     )
 
+    from relpos_jax import config
     from relpos_jax.storage import outputs
     from relpos_jax.studies.phase_shift import report, study
 
+    config.consent(flags.pop("trust_code"), flags.pop("config"))
     with outputs.replacing_json(output, [".md", ".png"], [flags["data"], *compare]) as draft:
         results, others = study.measure(task, model, at, study.Settings(**flags), compare)
         tables = report.write(results, others, draft)

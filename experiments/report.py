@@ -23,16 +23,19 @@ def main() -> None:
     )
     add("--metric", metavar="NAME", help="of results.json (default: the task's main score)")
     add("--scores", metavar="FILE.json", help="of `relpos evaluate`, in place of the runs' own")
+    cli.add_code_flags(parser)
     args = parser.parse_args()
     if len(args.workdir) > 1 and not args.output:
         parser.error("with several folders, give --output too")
 
     import jax
 
+    from relpos_jax import config
     from relpos_jax.storage import outputs, paths
     from relpos_jax.studies import collection, report, rescoring
 
     jax.config.update("jax_platforms", "cpu")  # The sweep may still be using the chips.
+    config.consent(args.trust_code, args.config)
     sweeps, first = collection.find(args.workdir, args.sweep), paths.resolved(args.workdir[0])
     output = args.output or (f"{first}.report" if collection.is_run(first) else args.workdir[0])
     scores = rescoring.Scores.read(args.scores) if args.scores else None

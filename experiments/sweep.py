@@ -20,11 +20,13 @@ def main() -> None:
 
     import jax
 
+    from relpos_jax import config
     from relpos_jax.errors import InputError, RunError, checks
     from relpos_jax.storage import paths, remote
     from relpos_jax.sweeps import changes, launch, plan, slots
 
     jax.config.update("jax_platforms", "cpu")  # The chips are for the runs.
+    config.consent(args.trust_code)
     checks.integer("--jobs", args.jobs, 1)
     workdir = paths.locate(args.workdir)
     remote.connect(workdir)

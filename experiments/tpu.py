@@ -32,6 +32,7 @@ def main() -> None:
     from relpos_jax.sweeps import cloud, launch, plan
 
     jax.config.update("jax_platforms", "cpu")
+    config.consent(args.trust_code)
     for flag, path in [("--workdir", args.workdir), ("--data_dir", args.data_dir)]:
         if path is not None and not paths.is_remote(paths.locate(path)):
             raise InputError(f"{flag} is {path}, but the VMs need a path that starts with gs://.")

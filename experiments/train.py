@@ -44,6 +44,7 @@ def main() -> None:
         "--process", type=cli.part, metavar="I/N", help="with HOST:PORT: this is I, from 0, of N"
     )
     parser.add_argument("--hash", help="refuses a config with another hash; sweeps give this")
+    cli.add_code_flags(parser, has_config=True)
     args, overrides = cli.parse_with_overrides(parser)
     if (args.distributed or args.process) and not (
         args.process and re.fullmatch(r".+:\d+", args.distributed or "")
@@ -53,12 +54,12 @@ def main() -> None:
     import jax
 
     from relpos_jax import config, training
+    from relpos_jax.config import fields
     from relpos_jax.diagnostics import footprint
     from relpos_jax.errors import InputError
-    from relpos_jax.runs.folder import CHANGEABLE
-    from relpos_jax.sweeps.plan import identity
     from relpos_jax.training import hosts
 
+    config.consent(args.trust_code)
     if args.compile_for is not None:
         # There is no accelerator to start, nor to load a cached program on.
         jax.config.update("jax_platforms", "cpu")
@@ -66,8 +67,10 @@ def main() -> None:
     if args.distributed is not None:
         hosts.join(args.distributed or None, args.process)
     settings = config.load(args.config, overrides)
+    if args.hash:  # The sweep has checked that some variant reads each option.
+        fields.accept(settings, fields.unread(settings))
     training.check_config(settings)
-    if args.hash and args.hash != identity(settings):
+    if args.hash and args.hash != fields.identity(settings):
         raise InputError(
             f"{args.config} no longer gives the config that the sweep planned for this run. Undo "
             "the change to it or to a file that it loads, or start the sweep again."
@@ -76,7 +79,7 @@ def main() -> None:
         print(footprint.report(settings, args.compile_for))
         return
     # Overrides that make it another run give it another folder.
-    distinct = [(name, settings[name]) for name in sorted(overrides.keys() - CHANGEABLE)]
+    distinct = [(name, settings[name]) for name in sorted(overrides.keys() - fields.CHANGEABLE)]
     suffix = f"-{hashlib.sha256(repr(distinct).encode()).hexdigest()[:8]}" if distinct else ""
     workdir = args.workdir or f"runs/{Path(args.config).stem}{suffix}"
     if hosts.is_first():

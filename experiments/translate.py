@@ -33,6 +33,7 @@ def main() -> None:
         default="utf-8",
         help="of the input, unless it has a byte-order mark (default: utf-8)",
     )
+    cli.add_code_flags(parser)
     args, overrides = cli.parse_with_overrides(parser)
     for field in overrides:
         if not field.startswith("decode."):
@@ -43,6 +44,7 @@ def main() -> None:
     from relpos_jax import config, training
     from relpos_jax.data import text
 
+    config.consent(args.trust_code, args.config)
     run = training.open_run(args.workdir)
     if not hasattr(run.task, "translate"):
         raise InputError(f"{args.workdir} holds a {run.config.task} run. Give a translation run.")

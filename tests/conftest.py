@@ -41,13 +41,16 @@ def data_dir():
 
 
 @pytest.fixture(autouse=True)
-def restore_the_table_of_schemes():
+def restore_the_table_of_schemes_and_withdraw_consent():
+    from relpos_jax.runs import code
     from relpos_jax.schemes import SCHEMES
 
     before = dict(SCHEMES)
     yield
     SCHEMES.clear()
     SCHEMES.update(before)
+    code.trusted.set(False)
+    code.allowed.set(())
 
 
 def has_gpu_compiler():

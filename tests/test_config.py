@@ -4,7 +4,8 @@ import pytest
 
 from relpos_jax import config, training
 from relpos_jax.errors import InputError
-from relpos_jax.storage import bundled, neighbours
+from relpos_jax.runs import neighbours
+from relpos_jax.storage import bundled
 
 FILE = """\
 from relpos_jax.config import defaults
@@ -102,6 +103,26 @@ def test_bundled_configs_load_by_name_and_are_valid(name):
     assert loaded.seed == 5
 
 
+def test_an_option_of_a_scheme_that_is_not_used_is_refused(tmp_path):
+    base = "from relpos_jax.config import load\ndef get_config():\n    config = load('ud_ewt')\n"
+    (tmp_path / "idle.py").write_text(base + "    config.position.rope.base = 9\n    return config")
+    by_hand = config.load("quickstart")
+    by_hand.position.rope.factor = 4
+    for idle in (
+        by_hand,
+        config.load("quickstart", {"position.rope.factor": "4"}),
+        config.load("ud_ewt", {"position.scheme": "t5", "position.shaw.clip": "3"}),
+        config.load(str(tmp_path / "idle.py")),
+    ):
+        with pytest.raises(InputError, match=r"position\.(rope|shaw)\.\w+ is .* does not use"):
+            training.check_config(idle)
+    # What a file has set for its own scheme may stay behind.
+    (tmp_path / "swapped.py").write_text(
+        base + "    config.position.scheme = 't5'\n    return config"
+    )
+    training.check_config(config.load(str(tmp_path / "swapped.py"), {"position.scheme": "rope"}))
+
+
 def test_a_config_imports_its_own_neighbour(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(neighbours, "_folders", [])
@@ -111,9 +132,10 @@ def test_a_config_imports_its_own_neighbour(tmp_path, monkeypatch):
         (folder := tmp_path / str(seed)).mkdir()
         (folder / "next_door.py").write_text(f"SEED = {seed}")
         (folder / "mine.py").write_text(script)
-    seeds = [config.load(str(tmp_path / name / "mine.py")).seed for name in "343"]
+    assert config.load(str(tmp_path / "3/mine.py")).seed == 3
+    with pytest.raises(InputError, match=r"3/next_door\.py, which would stand in for"):
+        config.load(str(tmp_path / "4/mine.py"))
     del sys.modules["next_door"]
-    assert seeds == [3, 4, 3]
     (tmp_path / "lost.py").write_text("import no_such_neighbour")
     with pytest.raises(InputError, match=r"no_such_neighbour.*put it beside"):
         config.load(str(tmp_path / "lost.py"))

@@ -16,6 +16,7 @@ import importlib.util
 import sys
 
 from relpos_jax.cli.flags import (
+    add_code_flags,
     add_sweep_flags,
     integers,
     parse_with_overrides,
@@ -27,6 +28,7 @@ from relpos_jax.cli.process import leave_gpu_memory_free, run
 from relpos_jax.storage import bundled
 
 __all__ = [
+    "add_code_flags",
     "add_sweep_flags",
     "integers",
     "leave_gpu_memory_free",

@@ -34,6 +34,14 @@ def integers(text: str) -> list[int]:
     return [int(word) for word in text.split(",")]
 
 
+def add_code_flags(parser: argparse.ArgumentParser, *, has_config: bool = False) -> None:
+    """Adds the flags for `config.consent`, to a command that may open a run."""
+    add = parser.add_argument
+    add("--trust_code", action="store_true", help="imports the scheme or task that a run names")
+    if not has_config:
+        add("--config", metavar="FILE", help="run first, if it defines the run's scheme or task")
+
+
 def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
     """Adds the flags that choose a sweep's runs: `--config`, `--seeds` and `--shard`."""
 
@@ -46,6 +54,7 @@ def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
     add("--config", required=True, metavar="FILE", help=f"a sweep file, or one of: {names}")
     add("--seeds", type=integers, metavar="0,1,2", help="in place of the file's SEEDS")
     add("--shard", type=shard, default="0/1", metavar="I/N", help="only part I, from 0, of N")
+    add_code_flags(parser, has_config=True)
 
 
 def parse_with_overrides(

@@ -41,7 +41,7 @@ class Words:
         return cls((first + common)[:size])
 
     def save(self, path: epath.Path) -> None:
-        versioned.write(path, {"words": self.words}, "format")
+        versioned.write(path, {"words": self.words})
 
     @classmethod
     def load(cls, path: epath.Path) -> "Words":

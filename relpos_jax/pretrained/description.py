@@ -11,7 +11,7 @@ from relpos_jax.models import Architecture
 from relpos_jax.models.conventions import Conventions
 from relpos_jax.pretrained.model import Model
 from relpos_jax.pretrained.tokenizer import CODECS, Tokenizer
-from relpos_jax.schemes import modules
+from relpos_jax.runs import code
 from relpos_jax.schemes.per_layer import turns
 from relpos_jax.storage import versioned
 
@@ -28,7 +28,7 @@ def write(model: Model, folder: epath.Path) -> None:
     content = {
         "kind": model.kind,
         "train_length": model.train_length,
-        modules.KEY: modules.of(parts),
+        code.KEY: code.of(parts),
         "architecture": {
             **dataclasses.asdict(model.arch),
             "position": {"scheme": ",".join(names), **position},
@@ -37,19 +37,19 @@ def write(model: Model, folder: epath.Path) -> None:
     }
     tokenizer.codec.save(folder / tokenizer.codec.file)
     # Written last: where it exists, the tokenizer beside it is whole.
-    versioned.write(folder / FILE, content, "format")
+    versioned.write(folder / FILE, content)
 
 
 def read(folder: epath.Path) -> Model:
     """Returns the model with no parameters."""
 
     def parse(content: dict[str, Any]) -> Model:
-        modules.load(content)
         arch, tokenizer = content["architecture"], content["tokenizer"]
+        code.load_schemes(arch["position"], content[code.KEY])
         arch["position"] = schemes.from_config(arch["position"])
         arch["conventions"] = Conventions(**arch["conventions"])
         tokenizer["codec"] = CODECS[tokenizer["codec"]].load(folder / tokenizer["codec"])
         parts = content["kind"], Architecture(**arch), Tokenizer(**tokenizer)
-        return Model({}, *parts, content.get("train_length") or arch["position"].length_limit)
+        return Model({}, *parts, content["train_length"] or arch["position"].length_limit)
 
     return versioned.read(folder / FILE, parse)

@@ -17,14 +17,16 @@ from relpos_jax.pretrained.lazy import Lazy
 from relpos_jax.pretrained.model import Model
 from relpos_jax.pretrained.runs import load_run
 from relpos_jax.pretrained.special_tokens import read_tokenizer
+from relpos_jax.runs import code
 
 
-def load(source: epath.PathLike, *, dtype: str = "float32") -> Model:
+def load(source: epath.PathLike, *, dtype: str = "float32", trust_code: bool = False) -> Model:
     """Returns the model in a folder, or else the one of that name on the Hugging Face hub.
 
     The folder holds config.json and model.safetensors, or is that of a finished language-model
     run. A name may end in "@revision". `dtype`, "float32" or "bfloat16", is the type of an
-    imported model's weights and activations. A run keeps its own.
+    imported model's weights and activations. A run keeps its own. `trust_code` lets a run's own
+    scheme or task be imported.
     """
     checks.choice("dtype", dtype, ("float32", "bfloat16"))
     files = Files(source)
@@ -37,7 +39,8 @@ def load(source: epath.PathLike, *, dtype: str = "float32") -> Model:
             raise InputError(
                 f"dtype is for imported models, but {files.name} is a run; leave it out."
             )
-        return load_run(files.folder)
+        with code.trusting(trust_code):
+            return load_run(files.folder)
     with _naming(files):
         family = _family(values)
         config = family.config(values)

@@ -17,8 +17,8 @@ from relpos_jax.models.architecture import ADJUSTABLE
 from relpos_jax.pretrained import description, retrofitting
 from relpos_jax.pretrained.model import Model, param_shapes
 from relpos_jax.pretrained.tokenizer import load_learned
-from relpos_jax.schemes import modules
-from relpos_jax.storage import finished, trees
+from relpos_jax.runs import code, finished
+from relpos_jax.storage import trees
 
 ORIGINAL = "pretrained"
 """The folder in which a run describes the model that it started from."""
@@ -45,7 +45,7 @@ def load_run(folder: epath.Path) -> Model:
     finished.results(folder)
     config = finished.record(folder)
     finished.check_vocabulary(folder, config)
-    modules.load(config)
+    code.load(config)
     if config["task"] != "language_model":
         model, shapes = _of_other_task(config, folder)
     elif config["pretrained"]["model"]:

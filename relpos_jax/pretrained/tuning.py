@@ -16,7 +16,7 @@ from relpos_jax.pretrained.tokenizer import Tokenizer
 
 
 def default_options() -> dict[str, Any]:
-    """The body of `config.pretrained`. Stored runs take these for fields that they predate.
+    """The body of `config.pretrained`.
 
     Fields:
         pretrained.model: A model to start from: whatever `pretrained.load` takes.

@@ -6,6 +6,7 @@ import inspect
 import logging
 import operator
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,11 +62,6 @@ SCHEMES: dict[str, type[Scheme]] = {
 SOURCES: dict[type[Scheme], dict[str, Any]] = {}
 """The module and the file that registered each of the user's schemes."""
 
-LATER: dict[str, type[Scheme]] = {
-    x.name: x for x in (Inkling, DeBERTa, FIRE, Forgetting, Window, LogScale, GridShaw, AxialRoPE)
-}
-"""Release 1 left these names to its users, so their schemes may still take them."""
-
 logger = logging.getLogger(__name__)
 
 
@@ -83,7 +79,8 @@ def register(scheme: type[Scheme]) -> type[Scheme]:
             "for every field, and an identifier as its `name`."
         )
     known = SCHEMES.get(scheme.name, scheme)
-    if known in LATER.values():
+    # So that a scheme that the package gains stops no program. An inherited name is an oversight.
+    if known is not scheme and known not in SOURCES and "name" in vars(scheme):
         logger.warning("warning: %r now names your scheme, not rp.%s.", known.name, known.__name__)
     # A config file may be loaded twice, so a class may replace its own earlier definition.
     elif known.__qualname__ != scheme.__qualname__ or known.__module__.startswith("relpos_jax."):
@@ -128,6 +125,11 @@ def all_parts(config: Mapping[str, Any]) -> tuple[Scheme, ...]:
     return from_config(config).parts + getattr(of_decoder(config), "parts", ())
 
 
+def names_in(config: Mapping[str, Any]) -> list[str]:
+    """Returns the names of `all_parts`, without building them."""
+    return re.findall(r"\w+", f"{config['scheme']} {config.get('decoder_scheme', '')}")
+
+
 def _sum(names: str, config: Mapping[str, Any]) -> Scheme:
     parts = []
     for name in map(str.strip, names.split("+")):
@@ -136,7 +138,7 @@ def _sum(names: str, config: Mapping[str, Any]) -> Scheme:
                 f"position.scheme names the unknown scheme {name!r}; choose from "
                 f"{', '.join(SCHEMES)}, or join several with '+'."
             )
-        options = _options(name, config.get(name, {}))
+        options = config.get(name, {})
         try:
             for option in options:
                 checks.choice("an option", option, inspect.signature(SCHEMES[name]).parameters)
@@ -144,19 +146,3 @@ def _sum(names: str, config: Mapping[str, Any]) -> Scheme:
         except InputError as error:
             raise InputError(f"In position.{name}: {error}") from None
     return functools.reduce(operator.add, parts)
-
-
-def _options(name: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A config that was made before a user's scheme took a name holds the package's options."""
-    kinds: list[Any] = [LATER.get(name), SCHEMES[name]]
-    if kinds[0] in (None, kinds[1]):
-        return given
-    ours, theirs = (dataclasses.asdict(kind()) for kind in kinds)
-    if dict(given) != ours or ours == theirs:
-        return given
-    if ours.keys() <= theirs.keys():
-        raise InputError(
-            f"position.{name} holds the defaults of rp.{kinds[0].__name__}, which may not be meant "
-            "for your scheme of that name; give yours another name."
-        )
-    return {}

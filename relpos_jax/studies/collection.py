@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from relpos_jax.config import flatten
+from relpos_jax.config import flatten, of_record
 from relpos_jax.errors import InputError, checks
-from relpos_jax.runs.folder import Folder, config_of
-from relpos_jax.storage import finished, paths, remote
+from relpos_jax.runs import finished
+from relpos_jax.runs.folder import Folder
+from relpos_jax.storage import paths, remote
 from relpos_jax.sweeps import seeds
 from relpos_jax.sweeps.plan import Sweep, Variant
 
@@ -56,7 +57,7 @@ def _as_variants(runs: Sequence[epath.Path]) -> list[Variant]:
     variants: list[tuple[str, Variant]] = []
     is_unique = len({run.name for run in runs}) == len(runs)
     for run in runs:
-        config = config_of(finished.record(served := finished.serving(run)))
+        config = of_record(finished.record(served := finished.serving(run)))
         fields, seed, experiment = (
             flatten(config.to_dict()),
             str(config.seed),

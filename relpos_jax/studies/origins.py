@@ -5,7 +5,8 @@ import logging
 
 from relpos_jax.errors import InputError
 from relpos_jax.runs import provenance
-from relpos_jax.studies.outcomes import Arm
+from relpos_jax.studies.outcomes import Arm, Outcome
+from relpos_jax.training import caveats
 
 logger = logging.getLogger(__name__)
 
@@ -21,30 +22,27 @@ def check_one_test_set(arms: list[Arm]) -> None:
 
 
 def differences(arms: list[Arm]) -> list[str]:
-    """Returns a sentence for each thing that the runs do not have in common."""
+    """Returns a sentence for each thing that the runs do not have in common, and each caveat."""
     found = [
         f"These runs differ in the {provenance.title(part)}: {_listed(versions)}."
         for part, versions in _versions(arms).items()
         if len(versions) > 1
     ]
-    for arm in arms:
-        for run in arm.finished:
-            if parts := provenance.mixed(run.made_from):
-                what = provenance.describe(parts, run.made_from)
-                title = f"{arm.variant.name}, seed {run.seed}"
-                found.append(f"{title} was made with several versions of {what}.")
+    said = collections.defaultdict(list)
+    runs = _titled(arms)
+    for title, run in runs.items():
+        for sentence in caveats.sentences(run.results):
+            said[sentence].append(title)
+    for sentence, titles in said.items():
+        found.append(f"{'All runs' if len(titles) == len(runs) else '; '.join(titles)}: {sentence}")
     return found
 
 
 def unrecorded(arms: list[Arm]) -> str:
-    runs = [run for arm in arms for run in arm.finished]
-    count = sum(provenance.KEY not in run.results for run in runs)
-    if not count:
-        return ""
-    return (
-        f"{count} of these {len(runs)} runs are from a release that kept no hash of the validation "
-        "data, the test data or your own code, so a change in those may not show."
-    )
+    runs = _titled(arms).values()
+    counts = collections.Counter(x for run in runs for x in provenance.unknown(run.made_from))
+    parts = [f"the {provenance.title(part)} ({n} of {len(runs)})" for part, n in counts.items()]
+    return f"A change may not show in what runs have no hash of: {', '.join(parts)}." * bool(parts)
 
 
 def trained_with(arms: list[Arm], sweep: str) -> str:
@@ -64,12 +62,15 @@ Versions = dict[str, tuple[str, list[str]]]
 
 def _versions(arms: list[Arm]) -> dict[str, Versions]:
     found: dict[str, Versions] = collections.defaultdict(dict)
-    for arm in arms:
-        for run in arm.finished:
-            for part, known in run.made_from.items():
-                _, runs = found[part].setdefault(known["sha256"], (known["file"], []))
-                runs.append(f"{arm.variant.name}, seed {run.seed}")
+    for title, run in _titled(arms).items():
+        for part, known in run.made_from.items():
+            if part not in provenance.unknown(run.made_from):
+                found[part].setdefault(known["sha256"], (known["file"], []))[1].append(title)
     return found
+
+
+def _titled(arms: list[Arm]) -> dict[str, Outcome]:
+    return {f"{arm.variant.name}, seed {run.seed}": run for arm in arms for run in arm.finished}
 
 
 def _listed(versions: Versions) -> str:

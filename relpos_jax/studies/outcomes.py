@@ -9,13 +9,13 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import tasks
-from relpos_jax.config import flatten, override
+from relpos_jax.config import flatten, of_record, override
 from relpos_jax.errors import InputError
-from relpos_jax.runs import provenance, software
-from relpos_jax.runs.folder import INCIDENTAL, Folder, config_of
-from relpos_jax.storage import finished, versioned
+from relpos_jax.runs import code, finished, provenance, software
+from relpos_jax.runs.folder import Folder
+from relpos_jax.storage import versioned
 from relpos_jax.studies.rescoring import Scores
-from relpos_jax.sweeps.plan import Sweep, Variant, run_folder
+from relpos_jax.sweeps.plan import Sweep, Variant, changed_by_hand, run_folder
 from relpos_jax.tasks.base import Task
 from relpos_jax.tasks.translation import outputs
 
@@ -35,19 +35,17 @@ class Outcome:
         """Empty until the run has finished."""
         if not self.folder.results.exists():
             return {}
-        for resume in self._record.get("history", []) if self.is_planned else []:
-            if changed := sorted(resume["changes"].keys() - INCIDENTAL):
-                raise InputError(
-                    f"{self.folder.path} was continued with {changed[0]} "
-                    f"{resume['changes'][changed[0]]}, so it is not the run that its sweep "
-                    "describes. Move it elsewhere, and run the sweep again."
-                )
+        if self.is_planned and (changes := changed_by_hand(self._record)):
+            raise InputError(
+                f"{self.folder.path} was continued with {changes[0]}, so it is not the run that "
+                "its sweep describes. Move it elsewhere, and run the sweep again."
+            )
         stored = finished.results(self.folder.path)
         return self.scores.of(self.folder.path, stored) if self.scores else stored
 
     @functools.cached_property
     def made_from(self) -> provenance.MadeFrom:
-        return self.results.get(provenance.KEY) or provenance.stored(self.folder.path, self._record)
+        return self.results.get(provenance.KEY, {})
 
     @property
     def _outputs(self) -> epath.Path:
@@ -55,7 +53,7 @@ class Outcome:
 
     @functools.cached_property
     def _config(self) -> ConfigDict:
-        config = config_of(self._record)
+        config = tasks.completed(of_record(self._record))
         override(config, self.scores.overrides if self.scores and self.results else {})
         return config
 
@@ -91,7 +89,13 @@ class Outcome:
 
     @functools.cached_property
     def task(self) -> Task:
+        code.check(self._config.task)
         return tasks.find(self._config.task)(self._config, self._outputs)
+
+    @property
+    def compared_by(self) -> dict[str, Any] | None:
+        """What the user's task said when it was scored, if asking it would import it."""
+        return None if code.may_import(self._config.task) else self.results.get("compared_by")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +138,9 @@ def metric(arms: list[Arm], wanted: str | None) -> str:
     }
     if not names:
         return wanted or "score"
-    name = wanted or next(run for arm in arms for run in arm.finished).task.main_metric(names)
+    first = next(run for arm in arms for run in arm.finished)
+    stored = first.compared_by
+    name = wanted or (stored["metric"] if stored else first.task.main_metric(names))
     if name in names:
         return name
     raise InputError(f"Set --metric to one of the runs' numbers: {', '.join(sorted(names))}.")
@@ -147,7 +153,11 @@ def translates(arms: list[Arm]) -> bool:
 
 def check_comparable(arms: list[Arm], metric: str) -> None:
     """Refuses a group whose runs show that they were not scored alike on one test set."""
-    facts = [run.task.scored_on(run.results, metric) for arm in arms for run in arm.finished]
+    runs = [run for arm in arms for run in arm.finished]
+    if all(run.compared_by for run in runs):
+        facts = [{"`scored_on`": run.results["compared_by"]["sha256"]} for run in runs]
+    else:
+        facts = [run.task.scored_on(run.results, metric) for run in runs]
     for name in dict.fromkeys(name for of_run in facts for name in of_run):
         if any(of_run.get(name) != facts[0].get(name) for of_run in facts):
             raise InputError(

@@ -10,8 +10,9 @@ from etils import epath
 from relpos_jax import training
 from relpos_jax.config import flatten
 from relpos_jax.errors import InputError
+from relpos_jax.runs import finished
 from relpos_jax.runs.folder import Folder
-from relpos_jax.storage import finished, paths, remote, versioned
+from relpos_jax.storage import paths, remote, versioned
 from relpos_jax.storage.outputs import replacing_json
 from relpos_jax.studies import collection
 from relpos_jax.sweeps.plan import run_folder

@@ -6,9 +6,8 @@ import contextlib
 from etils import epath
 
 from relpos_jax.errors import InputError
-from relpos_jax.runs import provenance
+from relpos_jax.runs import finished, provenance
 from relpos_jax.runs.folder import Folder
-from relpos_jax.storage import finished
 from relpos_jax.sweeps import seeds
 from relpos_jax.sweeps.plan import Sweep, run_folder
 
@@ -59,7 +58,7 @@ def _changed(path: epath.Path, now: provenance.MadeFrom) -> list[str]:
     # A damaged run says so itself, and one with nothing saved starts afresh.
     with contextlib.suppress(InputError):
         if (folder := Folder(path)).has_weights():
-            parts = provenance.differing(provenance.stored(path, finished.record(path)), now)
+            parts = provenance.differing(finished.record(path).get(provenance.KEY, {}), now)
             return [part for part in parts if part != "test" or folder.results.exists()]
     return []
 

@@ -17,8 +17,9 @@ from etils import epath
 
 from relpos_jax import config as configs
 from relpos_jax.errors import InputError
+from relpos_jax.runs import code, finished
 from relpos_jax.runs.folder import Folder
-from relpos_jax.storage import atomic, bundled, finished, paths
+from relpos_jax.storage import atomic, bundled, paths
 from relpos_jax.sweeps import tethered
 from relpos_jax.sweeps.plan import Sweep
 from relpos_jax.sweeps.slots import Slot
@@ -58,7 +59,8 @@ def jobs(sweep: Sweep, source: str, workdir: epath.PathLike) -> list[Job]:
             flags = (f"--config.{name}={value}" for name, value in fields.items())
             folder = epath.Path(workdir) / "runs" / variant.runs[seed]
             # The run reads the file again, perhaps hours from now and after an edit.
-            place = (f"--workdir={folder}", f"--hash={folder.name}")
+            place = (f"--workdir={folder}", f"--hash={sweep.identities[folder.name]}")
+            place += ("--trust_code",) * code.trusted.get()
             words = (f"--config={configs.find(source)}", *place, *flags)
             found.setdefault(folder.name, Job(f"{variant.title}, seed {seed}", folder, words))
     return list(found.values())

@@ -2,10 +2,7 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import logging
-import re
 import runpy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,12 +14,13 @@ from ml_collections import ConfigDict
 
 from relpos_jax import config as configs
 from relpos_jax import tasks, training
+from relpos_jax.config import fields
+from relpos_jax.config.fields import identity
 from relpos_jax.errors import InputError
-from relpos_jax.runs import provenance
-from relpos_jax.runs.folder import INCIDENTAL, Folder, departures
+from relpos_jax.runs import finished, provenance
 from relpos_jax.storage import paths, remote, versioned
 from relpos_jax.tasks.base import Task
-from relpos_jax.training import former_retrofit, warm_start
+from relpos_jax.training import lineage, warm_start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +48,15 @@ class Sweep:
     """What the command line set in all runs."""
     made_from: dict[str, provenance.MadeFrom] = dataclasses.field(default_factory=dict)
     """For each run, the data and code that `expand` found."""
+    identities: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each run, the hash of its config. A new run's folder is named after it."""
     is_planned: bool = True
     """False for plain runs that a report has gathered."""
 
     def save(self, workdir: epath.PathLike) -> None:
         path = epath.Path(workdir) / "sweeps" / f"{self.name}.json"
         values = dataclasses.asdict(self)
-        del values["made_from"], values["is_planned"]
+        del values["made_from"], values["identities"], values["is_planned"]
         versioned.write(path, values)
 
     @classmethod
@@ -84,8 +84,8 @@ def expand(
 ) -> Sweep:
     """Lists and checks the runs of a sweep file. `overrides` apply to all of them.
 
-    With `sketch`, the data is read only for a task that cannot be traced without it. With
-    `workdir`, a sweep that an earlier release began there keeps that release's settings.
+    With `sketch`, the data is read only for a task that cannot be traced without it. A run that
+    `workdir` holds already is found by its whole config, whatever its folder's name.
     """
     base = configs.load(source, overrides)
     file = configs.find(source)
@@ -97,7 +97,11 @@ def expand(
         raise InputError(f"The seeds are {seeds}; give at least one, and none twice.")
     if "seed" in overrides:
         raise InputError("A sweep sets each run's seed; use --seeds in place of --config.seed.")
-    former = former_retrofit.kept(base, _begun(file.stem, workdir)) if workdir else {}
+    stored = stored_configs(workdir) if workdir else {}
+    folders = {identity(config): name for name, config in stored.items()}
+    identities: dict[str, str] = {}
+    unread: dict[str, Any] = {}
+    read: set[str] = set()
     variants: list[Variant] = []
     made_from: dict[str, provenance.MadeFrom] = {}
 
@@ -109,14 +113,19 @@ def expand(
         published: float | None = None,
     ) -> None:
         name = name or ", ".join(f"{field}={value}" for field, value in changes.items()) or "base"
-        variant = Variant(name, group, published, {**former, **overrides, **changes}, {})
+        variant = Variant(name, group, published, {**overrides, **changes}, {})
         try:
             if fixed := sorted(changes.keys() & {"seed", *overrides}):
                 raise InputError(f"It sets {fixed[0]}, which the seeds or a flag also set.")
             for seed in seeds:
                 config = configs.load(source, {**variant.overrides, "seed": seed})
+                unread.update(fields.unread(config))
+                read.update(fields.read_by(config))
+                fields.accept(config, unread)
                 training.check_config(config)
-                variant.runs[str(seed)] = identity(config)
+                hashed = identity(config)
+                variant.runs[str(seed)] = folders.get(hashed, hashed)
+                identities[variant.runs[str(seed)]] = hashed
             _check_distinct(variant, variants)
             if not (sketch and _traces_without_data(config)):
                 made_from.update(dict.fromkeys(variant.runs.values(), _rehearse(config)))
@@ -127,28 +136,26 @@ def expand(
     definitions["sweep"](add)
     if not variants:
         raise InputError(f"sweep(add) in {file} never calls add.")
-    return Sweep(file.stem, definitions["__doc__"] or "", variants, dict(overrides), made_from)
+    fields.refuse({name: x for name, x in unread.items() if name not in read}, f"the sweep {file}")
+    description = definitions["__doc__"] or ""
+    return Sweep(file.stem, description, variants, dict(overrides), made_from, identities)
 
 
-def identity(config: ConfigDict) -> str:
-    """A name that two configs share if, and only if, they describe the same experiment."""
-    used = {"scheme", "decoder_scheme"}
-    used |= {name for field in used for name in re.findall(r"\w+", config.position.get(field, ""))}
-    fields = {
-        name: value
-        for name, value in departures(config).items()
-        if name not in INCIDENTAL
-        and not (name.startswith("position.") and name.split(".")[1] not in used)
-    }
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _begun(name: str, workdir: epath.Path) -> Iterator[Folder]:
-    """Yields the folders of the runs that the sweep of this name last planned in `workdir`."""
+def stored_configs(workdir: epath.Path) -> dict[str, ConfigDict]:
+    """Returns the config of each run in a sweep's folder, but those that were continued by hand."""
     remote.connect(workdir)
-    for sweep in Sweep.stored(workdir):
-        for variant in sweep.variants if sweep.name == name else ():
-            yield from (Folder(run_folder(workdir, run)) for run in variant.runs.values())
+    found, parent = {}, workdir / "runs"
+    for run in sorted(x for x in parent.iterdir() if x.is_dir()) if parent.is_dir() else ():
+        with contextlib.suppress(InputError):  # not a run, or one of a task that is unknown here
+            if not changed_by_hand(record := finished.record(run)):
+                found[run.name] = tasks.completed(configs.of_record(record))
+    return found
+
+
+def changed_by_hand(record: Mapping[str, Any]) -> list[str]:
+    """Describes the changes that have made a run another than the one that it began as."""
+    changes = (item for resume in record.get("history", []) for item in resume["changes"].items())
+    return [f"{name} {change}" for name, change in changes if name not in fields.INCIDENTAL]
 
 
 def _check_distinct(variant: Variant, others: Sequence[Variant]) -> None:
@@ -170,7 +177,8 @@ def _rehearse(config: ConfigDict) -> provenance.MadeFrom:
         shapes = jax.eval_shape(task.init, jax.random.key(0))
         if config.train.init_from:
             warm_start.carried_over(task, shapes)
-        return provenance.of(task) | warm_start.fingerprint(config)
+        lineage.trained_on(task)
+        return lineage.made_from(task) | lineage.starting_weights(config)
 
 
 def _traces_without_data(config: ConfigDict) -> bool:

@@ -2,7 +2,12 @@
 
 import pkgutil
 
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from relpos_jax import config as configs
 from relpos_jax.errors import InputError
+from relpos_jax.runs import code
 from relpos_jax.tasks.base import Task
 
 TASKS = {
@@ -29,3 +34,13 @@ def find(name: str) -> type[Task]:
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"The task {name!r} must be a subclass of relpos_jax.tasks.base.Task.")
     return found
+
+
+def completed(config: ConfigDict) -> ConfigDict:
+    """Adds to a stored config the fields that a user's task has gained, if it is at hand."""
+    if not code.may_import(config.task):
+        return config
+    usual, values = configs.flatten(find(config.task).defaults()), configs.flatten(config.to_dict())
+    if usual.keys() <= values.keys():
+        return config
+    return configs.of_record(traverse_util.unflatten_dict(usual | values, sep="."))

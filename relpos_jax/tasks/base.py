@@ -3,7 +3,8 @@
 import abc
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
@@ -14,6 +15,7 @@ from ml_collections import ConfigDict
 from relpos_jax import models, schemes
 from relpos_jax.errors import InputError
 from relpos_jax.schemes.table import all_parts, of_decoder
+from relpos_jax.tasks.sources import Source
 
 Params = Any
 """A tree of arrays."""
@@ -69,6 +71,9 @@ class Task(abc.ABC):
     scores_in_shards: ClassVar[bool] = False
     """Whether `train.sequence_shards` also splits the lengths in `validate` and `test`."""
 
+    sources: Mapping[str, Source] = types.MappingProxyType({})
+    """What `prepare` has read for "train", "valid" and "test". It must not depend on the seed."""
+
     def __init__(self, config: ConfigDict, folder: epath.Path) -> None:
         """Reads no file, so that a finished run opens without its corpus."""
         self.config = config
@@ -95,7 +100,7 @@ class Task(abc.ABC):
 
         Resuming, sweeps and reports compare them, so they must not depend on the seed.
         """
-        return {}
+        return {split: source.fingerprint for split, source in self.sources.items()}
 
     def sketch(self) -> list[Batch] | None:
         """In place of `prepare`, readies `init` and `loss` from the config alone, to be traced.
@@ -155,7 +160,8 @@ class Task(abc.ABC):
 
     def summary(self, results: dict[str, Any]) -> str:
         """Returns what the command prints at the end, given the contents of results.json."""
-        return "\n".join(f"{name}: {x}" for name, x in results.items() if name != "made_from")
+        records = ("made_from", "compared_by", "caveats", "test_in_training")
+        return "\n".join(f"{name}: {x}" for name, x in results.items() if name not in records)
 
     # What reports ask. They call these on a finished run, without `prepare`.
 
@@ -189,6 +195,11 @@ class Task(abc.ABC):
     @property
     def _decoder_scheme(self) -> schemes.Scheme | None:
         return of_decoder(self.config.position.to_dict())
+
+    @property
+    def _is_new(self) -> bool:
+        """Whether the folder still lacks a vocabulary, of this run or of `train.init_from`."""
+        return not any((self.folder / name).exists() for name in self.vocabulary_files)
 
     def _architecture(self, vocab_size: int) -> models.Architecture:
         return models.Architecture(

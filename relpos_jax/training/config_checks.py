@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from relpos_jax import tasks
 from relpos_jax.config import RECORD_FIELDS, flatten
+from relpos_jax.config.fields import refuse, unread
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.table import all_parts
 from relpos_jax.training.devices import PLACEMENTS
@@ -56,4 +57,5 @@ def check_config(config: ConfigDict) -> None:
     checks.choice("train.select", config.train.select, ("auto", "last", "best", "average"))
     optimizer(config)
     all_parts(values["position"])
+    refuse(unread(config), f"position.scheme={config.position.scheme}")
     tasks.find(config.task)

@@ -1,6 +1,5 @@
 """Scoring a finished run again, on other data or with other settings."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,19 +10,17 @@ from etils import epath
 from relpos_jax import config as configs
 from relpos_jax import tasks
 from relpos_jax.errors import InputError
-from relpos_jax.runs import provenance
-from relpos_jax.runs.folder import Folder, config_of
-from relpos_jax.schemes import modules
+from relpos_jax.runs import code, provenance
+from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import remote, trees
 from relpos_jax.storage.outputs import replacing
-from relpos_jax.training import runs, workspace
+from relpos_jax.training import caveats, lineage, runs, workspace
 
-logger = logging.getLogger(__name__)
-
-_OF_TRAINING = {
-    *("format_version", "selected", "steps", "parameters", "rescheduled_at"),
-    *("training_seconds", "tokens_per_second"),
-}
+# How the entries of results.json begin that scoring cannot change.
+_OF_TRAINING = (
+    *("format_version", "selected", "steps", "parameters", "rescheduled_at", "tokens_per_second"),
+    *("train", "dropped_", "sample_", "stored_pairs", "vocab_size"),
+)
 _OF_READING = {"data.test", "data.encoding"}
 
 
@@ -33,16 +30,19 @@ def evaluate(
     *,
     outputs: epath.PathLike | None = None,
     devices: Sequence[jax.Device] | None = None,
+    trust_code: bool = False,
 ) -> runs.Run:
     """Returns the run with new `results`, and writes nothing into its folder.
 
     `overrides` are config fields by dotted name, such as `data.test` or `decode.beam_size`. The
     files behind the scores, such as the hypotheses, are copied into the folder `outputs`.
+    `trust_code` lets the run's own scheme, task or problem be imported.
     """
     overrides, parallel = dict(overrides or {}), runs.parallel_over(devices)
     path, record, stored = runs.read_finished(Folder(workdir))
-    modules.load(record)
-    config = config_of(record)
+    with code.trusting(trust_code):
+        code.load(record, with_data=True)
+        config = tasks.completed(configs.of_record(record))
     _check(overrides, tasks.find(config.task))
     if "data.corpus" in overrides:
         overrides = {"data.train": "", "data.valid": "", "data.test": "", **overrides}
@@ -55,28 +55,33 @@ def evaluate(
     for file in remote.files(task.folder):
         os.utime(file, (0, 0))  # So that what the task writes can be told from the run's files.
     task.prepare_scoring(splits)
+    made_from = _made_from(record.get(provenance.KEY, {}), task, epath.Path(path))
     shapes = jax.eval_shape(task.init, jax.random.key(0))
     params = parallel.placement.replicate(trees.read_params(epath.Path(path), shapes)[0])
     scores = task.test(params, parallel.for_task(task))
-
-    before, now = provenance.stored(epath.Path(path), record), provenance.of(task)
-    made_from = before | {part: now[part] for part in ("valid", "test") if part in now}
-    for part in provenance.differing(made_from, now):
-        if part != "train":
-            logger.warning(
-                "warning: %s has changed since training.", provenance.describe([part], now)
-            )
-            made_from[part] = {**now[part], "earlier": [before[part]["sha256"]]}
     kept = {
         name: value
         for name, value in stored.items()
-        if name in _OF_TRAINING or ("valid" not in splits and name.startswith("valid_"))
+        if name.startswith(_OF_TRAINING) or ("valid" not in splits and name.startswith("valid_"))
     }
     if outputs is not None:
         with replacing(outputs, ["outputs"]) as drafts:
             for file in filter(os.path.getmtime, remote.files(task.folder)):
                 remote.copy(file, epath.Path(drafts / file.relative_to(task.folder)))
-    return runs.Run(config, task, params, parallel, {**kept, **scores, provenance.KEY: made_from})
+    results = {**kept, **scores, provenance.KEY: made_from}
+    results |= caveats.of(task, epath.Path(path), results)
+    return runs.Run(config, task, params, parallel, results)
+
+
+def _made_from(
+    before: provenance.MadeFrom, task: tasks.Task, path: epath.Path
+) -> provenance.MadeFrom:
+    """Training data gives a baseline or a held-out split here, so it must be the run's own."""
+    now = lineage.made_from(task)
+    scored = {part: now.pop(part) for part in ("valid", "test") if part in now}
+    if "train" not in task.sources:
+        now.pop("train", None)
+    return provenance.carried_on(before, now, path) | scored
 
 
 def _check(overrides: Mapping[str, Any], kind: type[tasks.Task]) -> None:

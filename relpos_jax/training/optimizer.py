@@ -68,7 +68,14 @@ def optimizer(config: ConfigDict) -> optax.GradientTransformation:
         optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity(),
         directions[options.name],
         optax.add_decayed_weights(
-            options.weight_decay, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)
+            options.weight_decay, lambda x: jax.tree.map_with_path(_decays, x)
         ),
         optax.scale_by_learning_rate(schedule(config)),
     )
+
+
+def _decays(path: jax.tree_util.KeyPath, x: jax.Array) -> bool:
+    """Biases and norms do not, though those of attention have an axis for the heads."""
+    *owners, name = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+    is_table = "position" in owners and name == "bias"  # with a row for each label, as T5's
+    return x.ndim > 1 and (is_table or not name.endswith(("bias", "scale")))

@@ -14,23 +14,19 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import tasks
-from relpos_jax.config import flatten
+from relpos_jax.config import flatten, of_record
 from relpos_jax.errors import InputError, RunError
-from relpos_jax.runs import provenance, software
-from relpos_jax.runs.folder import Folder, config_of
-from relpos_jax.schemes import modules
-from relpos_jax.storage import finished, remote, trees, versioned
+from relpos_jax.runs import code, finished, provenance
+from relpos_jax.runs.folder import Folder
+from relpos_jax.storage import remote, trees, versioned
 from relpos_jax.tasks.base import Parallel, Params, Task
-from relpos_jax.training import former_retrofit, hosts, warm_start, workspace
+from relpos_jax.training import caveats, hosts, lineage, resuming, warm_start, workspace
 from relpos_jax.training.config_checks import check_config
 from relpos_jax.training.devices import RowParallel
 from relpos_jax.training.loop import Loop
 from relpos_jax.training.optimizer import rescheduled
 
 logger = logging.getLogger(__name__)
-
-# How much of a loss other devices may change.
-_ROUNDING = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,20 +51,7 @@ class Run:
 
     def summary(self) -> str:
         """Returns the task's summary, and what its reader must know about the run."""
-        lines, made_from = [self.task.summary(self.results)], self.results.get(provenance.KEY, {})
-        if steps := self.results.get("rescheduled_at"):
-            lines.append(
-                f"Not the scores of one unbroken run: train.steps changed at step {steps[-1]}, "
-                "while the rate was decaying. For those, use another --workdir."
-            )
-        if parts := provenance.mixed(made_from):
-            lines.append(f"Made with several versions of {provenance.describe(parts, made_from)}.")
-        if provenance.may_have_seen_the_test(made_from):
-            lines.append(
-                "The run that this one started from may have trained on these test examples, if "
-                "its data overlaps this run's. To be sure, give data.test."
-            )
-        return "\n".join(lines)
+        return "\n".join([self.task.summary(self.results), *caveats.sentences(self.results)])
 
 
 def train(
@@ -81,9 +64,8 @@ def train(
     """
     _check_hosts(config)
     check_config(config)
-    config = _completed(config)
+    config = tasks.completed(config)
     folder, parallel = Folder(workdir), parallel_over(devices)
-    config = former_retrofit.as_begun(config, folder)
     task = workspace.create_task(config, folder)
     with contextlib.ExitStack() as stack:
         try:
@@ -94,8 +76,7 @@ def train(
                 return run
             workspace.prepare(task, folder, warm_start.borrow_vocabulary)
             loop = Loop(task, folder, parallel)
-            _check_unrecorded_validation(loop)
-            hosts.on_first(_reopen, loop)
+            hosts.on_first(resuming.reopen, folder, task, loop.progress.step)
             count, kind = len(parallel.placement.devices), parallel.placement.devices[0].device_kind
             logger.info(
                 "Training %s parameters on %d x %s.", f"{loop.parameter_count:,}", count, kind
@@ -108,15 +89,24 @@ def train(
             raise trees.write_failure(folder.path, error) from error
 
 
-def open_run(workdir: epath.PathLike, *, devices: Sequence[jax.Device] | None = None) -> Run:
-    """Opens a finished run. This needs its folder alone, and writes nothing there."""
+def open_run(
+    workdir: epath.PathLike,
+    *,
+    devices: Sequence[jax.Device] | None = None,
+    trust_code: bool = False,
+) -> Run:
+    """Opens a finished run. This needs its folder alone, and writes nothing there.
+
+    A scheme or task of the run's own must be imported already, or be allowed by `trust_code`.
+    """
     folder, parallel = Folder(workdir), parallel_over(devices)
     path, record, results = hosts.on_first(read_finished, folder)
     folder = Folder(path)
-    modules.load(record)
-    config = config_of(record)
+    with code.trusting(trust_code):
+        code.load(record)
+        config = tasks.completed(of_record(record))
     task = workspace.create_task(config, folder)
-    hosts.on_first(folder.download, task)
+    hosts.on_first(folder.download, task.folder)
     workspace.share(task)
     shapes = jax.eval_shape(task.init, jax.random.key(0))
     params, _ = hosts.load(functools.partial(trees.read_params, folder.path, shapes), shapes)
@@ -127,7 +117,7 @@ def _check_hosts(config: ConfigDict) -> None:
     """Hosts that ran different programs would hang, or add up gradients that do not belong."""
     if jax.process_count() == 1:
         return
-    fields = {**flatten(config.to_dict()), "the commit": software.describe()["commit"]}
+    fields = {**flatten(config.to_dict()), "the source's hash": provenance.package()["sha256"]}
     first, *others = hosts.on_each(lambda: {name: repr(value) for name, value in fields.items()})
     for index, other in enumerate(others, 1):
         for name in sorted(first | other):
@@ -151,7 +141,7 @@ def parallel_over(devices: Sequence[jax.Device] | None) -> RowParallel:
 def _enter(folder: Folder, config: ConfigDict, stack: contextlib.ExitStack) -> bool:
     """Holds the folder until `stack` closes. Says whether the run has anything left to do."""
     stack.enter_context(folder.lock())
-    folder.admit(config)
+    resuming.admit(folder, config)
     if folder.results.exists() and finished.results(folder.path)["steps"] == config.train.steps:
         return False
     folder.claim()
@@ -168,59 +158,20 @@ def read_finished(folder: Folder) -> list[Any]:
     return [str(path), record, results]
 
 
-def _completed(config: ConfigDict) -> ConfigDict:
-    """A config.json of an earlier release lacks the fields that its task has gained since."""
-    whole = config_of(config.to_dict())
-    of_task = flatten(tasks.find(config.task).defaults())
-    return whole if of_task.keys() - flatten(config.to_dict()).keys() else config
-
-
 def _warn_if_stale(run: Run, folder: Folder) -> None:
-    if not (stored := run.results.get(provenance.KEY)):
-        return
-    task = workspace.private_copy(run.config, folder)
+    stored, task = run.results[provenance.KEY], workspace.private_copy(run.config, folder)
     try:
         if stored.keys() & {"train", "valid", "test"}:
             task.prepare()
     except InputError as error:
         logger.warning("warning: these are the stored scores, and may be stale. %s", error)
         return
-    if changed := provenance.differing(stored, now := provenance.of(task)):
-        logger.warning(
-            "warning: these scores are stale: %s has changed since. To score the model again, "
-            "run: relpos evaluate --workdir %s --output FILE.json",
-            *(provenance.describe(changed, now), folder.path),
-        )
-
-
-def _reopen(loop: Loop) -> None:
-    task, step = loop.task, loop.progress.step
-    # A run that has begun no longer needs the one that it started from.
-    origin = {} if step else warm_start.fingerprint(task.config)
-    loop.folder.reopen(task, step, provenance.of(task) | origin)
-
-
-def _check_unrecorded_validation(loop: Loop) -> None:
-    """Release 1 kept no hash of the validation data, so its best loss is measured again."""
-    stored, now = loop.checkpoints, loop.task.fingerprints()
-
-    def best() -> list[int]:
-        return [] if provenance.KEY in versioned.read(loop.folder.record) else stored.best()
-
-    if "valid" not in now or not (steps := hosts.on_first(best)):
-        return
-    shapes = stored.template["state"].params
-    params, read = hosts.load(functools.partial(stored.average, steps), shapes)
-    if not read:
-        return
-    loss = loop.task.validate(loop.parallel.placement.replicate(params), loop.scoring)["loss"]
-    before = hosts.on_first(stored.loss, steps[0])
-    if not math.isclose(loss, before, rel_tol=_ROUNDING):
-        raise InputError(
-            f"Step {steps[0]} had a validation loss of {before:.4f}, but has {loss:.4f} now: "
-            f"{provenance.describe(['valid'], now)} has changed. Restore it, or use another "
-            "--workdir. There, train.init_from can start from this run's model."
-        )
+    if changed := provenance.differing(stored, now := lineage.made_from(task)):
+        remedy = "To train with it, use another --workdir."
+        if changed == ["test"]:
+            remedy = f"To renew them: relpos evaluate --workdir {folder.path} --output FILE.json"
+        what = provenance.describe(changed, now)
+        logger.warning("warning: these scores are stale: %s has changed since. %s", what, remedy)
 
 
 def _finish(loop: Loop) -> Run:
@@ -251,7 +202,8 @@ def _finish(loop: Loop) -> Run:
         record = versioned.read(folder.record)
         if steps := rescheduled(task.config, record["history"]):
             results["rescheduled_at"] = steps
-        folder.upload(task)
+        folder.upload(task.folder)
+        results.update(caveats.of(task, folder.path, results))
         folder.finish({**results, provenance.KEY: record[provenance.KEY]})
         return versioned.read(folder.results)
 

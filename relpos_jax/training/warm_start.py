@@ -6,15 +6,14 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from relpos_jax.config import flatten
-from relpos_jax.data import record as data_record
+from relpos_jax import tasks
+from relpos_jax.config import flatten, of_record
 from relpos_jax.errors import InputError
 from relpos_jax.models.architecture import ADJUSTABLE
-from relpos_jax.runs import provenance
-from relpos_jax.runs.folder import Folder, config_of
-from relpos_jax.schemes import modules
+from relpos_jax.runs import code, finished
+from relpos_jax.runs.folder import Folder
 from relpos_jax.schemes.table import all_parts
-from relpos_jax.storage import finished, remote, trees
+from relpos_jax.storage import remote, trees
 from relpos_jax.tasks.base import Params, Task
 from relpos_jax.training import hosts, workspace
 
@@ -27,21 +26,10 @@ def borrow_vocabulary(task: Task) -> None:
     """Gives a new run's task the files that the other run's task prepared."""
     if not task.config.train.init_from:
         return
-    source = _source(task.config)
-    record = finished.record(source.path)
-    for name in task.vocabulary_files or set(record["prepared"] or ()) - {data_record.FILE}:
+    source, _ = _source(task.config)
+    for name in task.vocabulary_files or finished.record(source.path)["prepared"] or ():
         remote.copy(source.path / name, task.folder / name)
     logger.info("The vocabulary is that of %s, whatever data.vocab_size says.", source.path)
-
-
-def fingerprint(config: ConfigDict) -> provenance.MadeFrom:
-    if not config.train.init_from:
-        return {}
-    path = _source(config).path
-    checksum = str(trees.read_params_notes(path)["checksum"])
-    trained_on = provenance.stored(path, finished.record(path)).get("train", {}).get("sha256")
-    found = data_record.fingerprint([checksum], config.train.init_from)
-    return {"init_from": {**found, "train_sha256": trained_on}}
 
 
 def starting_params(task: Task, fresh: Params) -> Params:
@@ -60,8 +48,8 @@ def starting_params(task: Task, fresh: Params) -> Params:
 
 def carried_over(task: Task, fresh: Params) -> Params:
     """Returns the other run's weights in the places of `fresh`, and zeros for an added scheme."""
-    source = _source(task.config)
-    theirs = workspace.private_copy(source.stored_config(), source)
+    source, config = _source(task.config)
+    theirs = workspace.private_copy(config, source)
     shapes = jax.eval_shape(theirs.init, jax.random.key(0))
     old = {
         _name(path): x
@@ -100,8 +88,8 @@ def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def _source(config: ConfigDict) -> Folder:
-    """Returns the other run, if its weights would mean the same in a model of `config`."""
+def _source(config: ConfigDict) -> tuple[Folder, ConfigDict]:
+    """Returns the other run and its config, if its weights would mean the same under `config`."""
     given = Folder(config.train.init_from)
     remote.connect(given.path)
     source = Folder(finished.serving(given.path))
@@ -112,8 +100,9 @@ def _source(config: ConfigDict) -> Folder:
         )
     record = finished.record(source.path)
     finished.check_vocabulary(source.path, record)
-    modules.load(record)
-    theirs, ours = flatten(config_of(record).to_dict()), flatten(config.to_dict())
+    code.load(record)
+    stored = tasks.completed(of_record(record))
+    theirs, ours = flatten(stored.to_dict()), flatten(config.to_dict())
     sizes = (
         x for x in ours if x.startswith("model.") and x.removeprefix("model.") not in ADJUSTABLE
     )
@@ -128,4 +117,4 @@ def _source(config: ConfigDict) -> Folder:
             f"The run in {source.path} has faded its absolute embedding, which train.init_from "
             "would bring back. Give a language model's run as pretrained.model instead."
         )
-    return source
+    return source, stored

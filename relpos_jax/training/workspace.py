@@ -10,10 +10,12 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import tasks
+from relpos_jax.errors import InputError
+from relpos_jax.runs import provenance
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import atomic, remote
 from relpos_jax.tasks.base import Task
-from relpos_jax.training import hosts
+from relpos_jax.training import hosts, resuming
 
 
 def create_task(config: ConfigDict, folder: Folder) -> Task:
@@ -56,9 +58,15 @@ def share(task: Task) -> None:
 def prepare(task: Task, folder: Folder, begin: Callable[[Task], None]) -> None:
     """Prepares the first host's task, and then the others, as if they resumed its run.
 
-    So all have one vocabulary, and a task that records its data finds out if a host has other data.
-    `begin` comes first in a run that has no weights yet.
+    So all have one vocabulary. `begin` comes first in a run that has no weights yet.
     """
-    hosts.on_first(folder.prepare, task, begin)
+    hosts.on_first(resuming.prepare, folder, task, begin)
     share(task)
     hosts.on_each(lambda: None if hosts.is_first() else task.prepare())
+    first, *others = hosts.on_each(task.fingerprints)
+    for index, other in enumerate(others, 1):
+        if parts := provenance.differing(first, other):
+            raise InputError(
+                f"On host {index}, {provenance.describe(parts, other)} is not that of host 0. Give "
+                "every host the same files."
+            )

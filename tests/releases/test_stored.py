@@ -3,29 +3,23 @@
 import csv
 import json
 import re
-import runpy
-import shutil
 import sys
 import tarfile
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
-from etils import epath
 
 from relpos_jax import config, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
-from relpos_jax.runs.folder import Folder
-from relpos_jax.storage import bundled
-from relpos_jax.sweeps import plan
-from relpos_jax.sweeps.plan import identity
-from relpos_jax.training import former_retrofit
-from tests.releases import store
+from tests.training.with_files import command
 
 RUNS = ["translation", "language_model", "dependency", "algorithmic", "classification", "retrofit"]
+ONLY_RELEASE_2 = pytest.mark.parametrize(
+    "expected", [Path(__file__).with_name("release_2.tar.xz")], indirect=True, ids=[""]
+)
 DECIMAL = re.compile(r"\d+\.\d+")
 TIMINGS = ("training_seconds", "tokens_per_second", "seconds")
 
@@ -39,9 +33,8 @@ def expected(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-def settings(expected, name):
-    source, changes = expected["settings"][name]
-    return config.load(source, {k: tuple(x) if type(x) is list else x for k, x in changes.items()})
+def settings(name):
+    return config.load(f"runs/{name}/config.json")
 
 
 def contents(folder):
@@ -50,16 +43,13 @@ def contents(folder):
 
 def assert_same_numbers(actual, stored):
     actual, stored = (config.flatten(json.loads(json.dumps(x))) for x in (actual, stored))
-    for name in stored.keys() - TIMINGS:
+    for name in stored.keys() - {*TIMINGS, "format_version"}:
+        if name.startswith("made_from.") and not name.endswith("sha256"):
+            continue
         if isinstance(stored[name], float):
             assert actual[name] == pytest.approx(stored[name], rel=2e-3), name
         else:
             assert actual[name] == stored[name], name
-
-
-def command(name, *flags):
-    with mock.patch.object(sys, "argv", [name, *flags]):
-        runpy.run_path(str(bundled.files("experiments")[name]))["main"]()
 
 
 def rows(path):
@@ -69,7 +59,7 @@ def rows(path):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_finished_run_opens_untouched_and_has_its_validation_loss(expected, name):
     before = contents(f"runs/{name}")
-    run = training.train(settings(expected, name), f"runs/{name}", devices=jax.devices()[:1])
+    run = training.train(settings(name), f"runs/{name}", devices=jax.devices()[:1])
     old, new = expected["summaries"][name], run.task.summary(run.results)
     assert set(DECIMAL.findall(old)) <= set(DECIMAL.findall(new))
     run.task.prepare()
@@ -88,13 +78,13 @@ def test_a_finished_run_is_scored_again_alike_from_its_checkpoint(expected, name
     results = Path(f"runs/{name}/results.json")
     stored = json.loads(results.read_text())
     results.unlink()
-    run = training.train(settings(expected, name), f"runs/{name}", devices=jax.devices()[:1])
+    run = training.train(settings(name), f"runs/{name}", devices=jax.devices()[:1])
     assert_same_numbers(run.results, stored)
 
 
 def test_the_interrupted_run_ends_as_the_unbroken_one_did(expected):
     begun = rows("runs/interrupted/metrics.jsonl")
-    training.train(settings(expected, "translation"), "runs/interrupted", devices=jax.devices()[:1])
+    training.train(settings("translation"), "runs/interrupted", devices=jax.devices()[:1])
     resumed, unbroken = (rows(f"runs/{x}/metrics.jsonl") for x in ("interrupted", "translation"))
     assert 0 < len(begun) < len(resumed) and resumed[: len(begun)] == begun
     for actual, stored in zip(resumed, unbroken, strict=True):
@@ -121,59 +111,35 @@ def test_the_sweep_is_finished_and_reports_the_same(expected, capsys):
         list(csv.DictReader(Path(folder, "results.csv").read_text().splitlines()))
         for folder in ("report", "again")
     )
-    assert [{name: row[name] for name in old[0]} for row in new] == old
+    kept = old[0].keys() - {"format_version", "position.t5.bidirectional"}
+    for before, after in zip(old, new, strict=True):
+        assert {name: after[name] for name in kept} == {name: before[name] for name in kept}
 
 
-def test_the_bundled_configs_keep_their_hashes(expected):
-    """So a stored sweep finds its runs. A sweep may gain variants."""
-    for name, hashes in expected["hashes"].items():
-        if name != "retrofit":
-            assert set(hashes) <= set(store.hashes(name)), name
+def test_a_config_that_has_changed_since_is_refused_with_a_remedy_that_works(expected):
+    with pytest.raises(InputError, match=r"give --config \S*runs/retrofit/config.json"):
+        training.train(config.load("retrofit"), "runs/retrofit")
+    longer = config.load("runs/retrofit/config.json", {"train.steps": 5})
+    run = training.train(longer, "runs/retrofit", devices=jax.devices()[:1])
+    assert (run.results["steps"], run.config.position.scheme) == (5, longer.position.scheme)
 
 
-def test_the_retrofit_config_has_changed_only_in_what_its_former_runs_keep(expected):
-    former = {name: values[0] for name, values in former_retrofit._CHANGES.items()}
-    assert [identity(config.load("retrofit", former))] == expected["hashes"]["retrofit"]
-
-
-def test_a_former_retrofit_continues_as_it_began_and_says_so(expected, caplog):
-    today = settings(expected, "retrofit")
-    assert today.position.scheme == "shaw+t5+window"
-    today.train.steps += 1
-    for _ in range(2):
-        caplog.clear()
-        run = training.train(today, "runs/retrofit", devices=jax.devices()[:1])
-        assert (run.config.position.scheme, run.results["steps"]) == ("shaw+t5", today.train.steps)
-        assert "keeps position.scheme=shaw+t5" in caplog.text
-    today.position.window.size = 64
-    with pytest.raises(InputError, match="different config"):
-        training.train(today, "runs/retrofit", devices=jax.devices()[:1])
-
-
-@pytest.mark.slow
-def test_a_sweep_over_the_former_retrofit_finds_its_runs_and_plans_the_rest_alike(expected, caplog):
-    Path("mine.py").write_text(
-        "from relpos_jax import config\n"
-        f"def get_config(): return config.load(*{store.RUNS['retrofit']})\n"
-        "def sweep(add): add({}), add({'position.shaw.values': False})\n"
+@ONLY_RELEASE_2
+@pytest.mark.parametrize("name", ["warm_start", "own_scheme"])
+def test_a_run_that_built_on_other_weights_or_code_reports_and_goes_on(expected, name, monkeypatch):
+    command("report", f"--workdir=runs/{name}", "--output=again")
+    assert "1 of 1" in Path("again/report.md").read_text()
+    monkeypatch.syspath_prepend(".")  # The file of the scheme has moved.
+    monkeypatch.delitem(sys.modules, "own", raising=False)
+    run = training.open_run(f"runs/{name}", devices=jax.devices()[:1], trust_code=True)
+    run.task.prepare()
+    loss = run.task.validate(run.params, run.parallel)["loss"]
+    assert loss == pytest.approx(run.results["selected"]["valid_losses"]["last"], rel=1e-5)
+    Path("runs/translation").rename("gone")
+    run.config.train.steps += 1
+    assert (
+        training.train(run.config, f"runs/{name}", devices=jax.devices()[:1]).results["steps"] == 5
     )
-    begun = identity(Folder("runs/retrofit").stored_config())
-    workdir = epath.Path("mine")
-    plan.Sweep("mine", "", [plan.Variant("base", "", None, {}, {"0": begun})], {}).save(workdir)
-    assert plan.expand("mine.py", {}, [0], workdir=workdir).variants[0].runs != {"0": begun}
-    shutil.copytree("runs/retrofit", workdir / "runs" / begun)
-    first, second = plan.expand("mine.py", {}, [0], workdir=workdir).variants
-    assert first.runs == {"0": begun}
-    assert second.overrides == first.overrides | {"position.shaw.values": False}
-    assert "keeps position.scheme=shaw+t5" in caplog.text
-    command("sweep", "--config=mine.py", "--workdir=mine")
-    assert Folder(workdir / "runs" / second.runs["0"]).stored_config().position.scheme == "shaw+t5"
-
-
-def test_a_window_that_is_asked_of_another_config_is_not_taken_back(expected):
-    asked = settings(expected, "retrofit")
-    asked.pretrained.update(fade_power=1.0, new_rate_factor=1.0)
-    assert former_retrofit.kept(asked, [Folder("runs/retrofit")]) == {}
 
 
 @pytest.mark.parametrize("name", ["translation", "classification"])

@@ -12,7 +12,8 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.core.backends import blockwise
-from relpos_jax.schemes import SCHEMES, default_options, from_config, modules, register
+from relpos_jax.runs import code
+from relpos_jax.schemes import SCHEMES, default_options, from_config, register
 from tests.conformance import assert_close, check, operands, override
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -92,10 +93,10 @@ def test_a_bad_option_is_named(make, message):
         make()
 
 
-def test_register_refuses_a_taken_name_and_a_field_without_a_default():
+def test_register_refuses_an_inherited_name_and_a_field_without_a_default():
     @dataclasses.dataclass(frozen=True)
-    class Shaw(rp.Scheme):
-        name = "shaw"
+    class Mine(rp.Shaw):
+        pass
 
     @dataclasses.dataclass(frozen=True)
     class Band(rp.Scheme):
@@ -103,16 +104,12 @@ def test_register_refuses_a_taken_name_and_a_field_without_a_default():
         width: int
 
     with pytest.raises(rp.InputError, match="'shaw' belongs to Shaw"):
-        register(Shaw)
+        register(Mine)
     with pytest.raises(rp.InputError, match="Band cannot be registered"):
         register(Band)
 
 
-def test_a_name_that_release_1_left_free_may_still_be_taken(caplog):
-    earlier = {"scheme": "window", **default_options()}
-    with pytest.raises(rp.InputError, match="is your own, and older"):
-        modules.load({"position": {"scheme": "rope+window"}})
-
+def test_a_name_that_the_package_has_may_be_taken_but_not_for_a_run_that_meant_ours(caplog):
     @register
     @dataclasses.dataclass(frozen=True)
     class Mine(rp.Scheme):
@@ -120,18 +117,9 @@ def test_a_name_that_release_1_left_free_may_still_be_taken(caplog):
         width: int = 3
 
     assert from_config({"scheme": "window", **default_options()}) == Mine()
-    assert from_config(earlier) == Mine() and "not rp.Window" in caplog.text
+    assert "not rp.Window" in caplog.text
     with pytest.raises(rp.InputError, match="your own has taken that name"):
-        modules.load({"position": earlier | {"decoder_scheme": ""}, modules.KEY: {}})
-
-    @register
-    @dataclasses.dataclass(frozen=True)
-    class Mine(rp.Scheme):
-        name = "window"
-        size: int = 8
-
-    with pytest.raises(rp.InputError, match=r"holds the defaults of rp\.Window"):
-        from_config(earlier)
+        code.load_schemes({"scheme": "rope+window"}, {})
 
 
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])

@@ -24,10 +24,10 @@ SEEN = {("rope", 1): 0.949, ("t5", 0): 0.95}
 
 
 def store(folder, seen, unseen, digest="same"):
-    versioned.write(folder.record, {"format_version": 1, **toy.configure().to_dict()})
+    versioned.write(folder.record, {**toy.configure().to_dict()})
     by_length = {"2": seen, "3": seen, "10": unseen}
     results = {"seen_accuracy": seen, "unseen_accuracy": unseen, "accuracy_by_length": by_length}
-    versioned.write(folder.results, {"format_version": 1, "test_sha256": digest, **results})
+    versioned.write(folder.results, {"test_sha256": digest, **results})
 
 
 @pytest.fixture
@@ -109,14 +109,14 @@ def test_the_bundled_study_ranks_every_clip_with_intervals_over_seeds(tmp_path):
 
 def test_chosen_lengths_get_the_median_and_every_seed(sweep, tmp_path):
     assert lengths.tables(outcomes.groups(sweep, tmp_path)["copy"]) == {}
-    record = {"format_version": 1, **config.load("addition").to_dict()}
+    record = {**config.load("addition").to_dict()}
     for seed, far in enumerate([0.97, 0.1, 1]):
         folder = Folder(tmp_path / f"runs/sum{seed}")
         by_length = {"10": 1, "20": 1, "1000": far}
         results = {"unseen_accuracy": far, "accuracy_by_length": by_length}
         results["extra_tests"] = {"nines": {"20": 0.9995, "1000": seed / 8}}
         versioned.write(folder.record, record)
-        versioned.write(folder.results, {"format_version": 1, **results})
+        versioned.write(folder.results, {**results})
     variant = Variant("base", "", None, {}, {str(seed): f"sum{seed}" for seed in range(4)})
     tables = lengths.tables(outcomes.groups(Sweep("sums", "", [variant], {}), tmp_path)[""])
     assert {title.split()[3]: cells(rows) for title, rows in tables.items()} == {

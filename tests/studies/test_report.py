@@ -22,7 +22,7 @@ SMALL = {"model.features": 8, "model.num_heads": 2, "model.num_layers": 2, "mode
 
 def store(path, scheme, bleu, hypotheses, **others):
     folder, settings = Folder(path), config.load("quickstart", {**SMALL, "position.scheme": scheme})
-    versioned.write(folder.record, {"format_version": 1, **settings.to_dict()})
+    versioned.write(folder.record, {**settings.to_dict()})
     # The last row is still being written.
     folder.metrics.write_text('{"step": 1, "loss": 3}\n{"step": 2, "loss": 2}\n{"step": 3, "lo')
     if bleu is None:
@@ -38,7 +38,7 @@ def store(path, scheme, bleu, hypotheses, **others):
     for kind, lines in texts.items():
         (folder.path / f"test.{kind}.txt").write_text("\n".join(lines) + "\n")
     results = {"bleu": bleu, "signature": "nrefs:1|tok:13a", "parameters": 1234, **others}
-    versioned.write(folder.results, {"format_version": 1, **results})
+    versioned.write(folder.results, {**results})
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 
 from relpos_jax import schemes
 from relpos_jax.errors import InputError, RunError
+from relpos_jax.runs import provenance
 from relpos_jax.studies import report
 from relpos_jax.sweeps import launch
 from relpos_jax.training import train
@@ -100,12 +101,28 @@ def test_a_changed_scheme_is_stated_by_both(capsys):
     assert "differ in the code of the scheme mine: mine.py with hash" in reported()
 
 
-def test_a_new_variant_changes_nothing_and_earlier_seeds_still_count(capsys):
-    Path("mine.py").write_text(SWEEP + '    add({"data.carry": True})\n')
-    sweep("--seeds=1", "--shard=0/3")
+def test_a_changed_package_is_stated_beside_the_numbers(capsys, monkeypatch):
+    monkeypatch.setattr(provenance, "package", lambda: {"file": "relpos_jax", "sha256": "edited"})
+    sweep()
+    assert "the package's source (relpos_jax) has changed:\n  fast" in capsys.readouterr().err
+    reported()
+    assert "These runs differ in the package's source" in capsys.readouterr().out
+
+
+def test_a_run_is_found_by_its_whole_config(capsys):
+    next(Path("w").glob("runs/*/")).rename("w/runs/renamed")
+    sweep("--dry_run", "--config.train.log_every=2")
+    assert "finished renamed  fast" in capsys.readouterr().out
+    sweep("--dry_run", "--config.optimizer.beta2=0.9")
+    assert "finished" not in capsys.readouterr().out
+
+
+def test_earlier_seeds_still_count(capsys):
+    Path("mine.py").write_text(SWEEP + "    # A comment changes nothing.\n")
+    sweep("--seeds=1", "--shard=0/2")
     text = reported()
     assert "| fast | 2 of 2 |" in text and "| slow | 0 of 1 |" in text
-    assert [row["seed"] for row in rows()] == ["0", "1", "1", "1"]
+    assert [row["seed"] for row in rows()] == ["0", "1", "1"]
     assert "differ in" not in text and "changed" not in capsys.readouterr().err
 
 

@@ -65,6 +65,13 @@ def test_a_bad_last_variant_is_named(tmp_path, line, message):
         plan.expand(sweep_file(tmp_path, f"add({{}})\n{line}"), {"train.steps": "7"}, None)
 
 
+def test_an_option_needs_a_variant_that_reads_it(tmp_path):
+    source = sweep_file(tmp_path, "add({})\nadd({'position.scheme': 't5'})")
+    assert len(plan.expand(source, {"position.t5.num_buckets": "8"}, [0]).variants) == 2
+    with pytest.raises(InputError, match=r"position\.rope\.base is 9\.0, but the sweep"):
+        plan.expand(source, {"position.rope.base": "9"}, [0])
+
+
 def test_the_bundled_sweeps_share_their_common_runs(monkeypatch):
     monkeypatch.setattr(plan, "_rehearse", lambda config: None)
     names = [name for name in bundled.files("configs") if name.startswith("sweeps/")]

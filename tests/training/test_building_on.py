@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -180,24 +181,18 @@ def test_weights_that_would_mean_something_else_are_refused(name, changes, messa
         training.train(started_from(name, changes), "new", **one())
 
 
-def test_an_old_run_measures_its_best_loss_again_before_it_goes_on():
-    Path("data/valid.de").write_text(Path("data/test.de").read_text())
+@pytest.mark.parametrize("name", ["translation", "language_model", "dependency", "classification"])
+def test_weights_meet_neither_other_training_data_nor_a_new_vocabulary(name):
+    longer = configs.load(f"runs/{name}/config.json", {"train.steps": 40})
+    file = Path(f"data/train{ENDINGS.get(name, '.en')}")
+    file.write_text(re.sub(r"\ba\b", "b", file.read_text(), count=1))
     before = contents("runs")
-    longer = configs.load("runs/translation/config.json", {"train.steps": 40})
-    with pytest.raises(
-        InputError, match=r"had a validation loss of .*data/valid\.de\) has changed"
-    ):
-        training.train(longer, "runs/translation", **one())
+    with pytest.raises(InputError, match=rf"training data \({file}.*has changed"):
+        training.train(longer, f"runs/{name}", **one())
     assert contents("runs") == before
-
-
-def test_old_weights_get_no_new_vocabulary():
-    Path("runs/interrupted/data.json").unlink()
-    Path("data/train.en").write_text(Path("data/train.en").read_text().replace("a", "e"))
-    before = contents("runs")
-    with pytest.raises(InputError, match=r"data\.json is missing"):
-        training.train(configs.load("runs/interrupted/config.json"), "runs/interrupted", **one())
-    assert contents("runs") == before
+    next(Path("runs", name).glob("[vl][oa][cb]*")).unlink()
+    with pytest.raises(InputError, match="mean nothing without it"):
+        training.train(longer, f"runs/{name}", **one())
 
 
 def test_a_language_model_that_is_being_continued_still_loads():

@@ -3,6 +3,8 @@ import numpy as np
 import optax
 import pytest
 
+import relpos_jax as rp
+from relpos_jax.config import flatten
 from relpos_jax.training.optimizer import optimizer, schedule
 from tests.training.toy import configure
 
@@ -72,3 +74,23 @@ def test_optimisers_equal_those_of_optax(options, reference):
 
     for name, expected in updates(reference).items():
         np.testing.assert_allclose(updates(ours)[name], expected, rtol=1e-4, atol=1e-7)
+
+
+def test_no_bias_and_no_norm_decays():
+    scheme = rp.TransformerXL() + rp.T5Bias() + rp.Shaw(2)
+    model = rp.models.Decoder(
+        rp.models.Architecture(5, scheme, features=8, num_heads=2, num_layers=1)
+    )
+    shapes = jax.eval_shape(model.init, jax.random.key(0), rp.models.Tokens(np.zeros((1, 2), int)))
+    ones = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes["params"])
+    rule = optimizer(configure({"optimizer.weight_decay": 0.1}))
+    step = jax.jit(lambda: rule.update(jax.tree.map(np.zeros_like, ones), rule.init(ones), ones)[0])
+    decayed = {"/".join(name.split(".")[-2:]) for name, x in flatten(step()).items() if np.any(x)}
+    kept = {name.split(".")[-1] for name, x in flatten(step()).items() if not np.any(x)}
+    assert {x for x in decayed if not x.endswith(("kernel", "embedding/table"))} == {
+        "t5/bias",
+        "shaw/keys",
+        "shaw/values",
+        "xl/projection",
+    }
+    assert kept == {"bias", "scale", "content_bias", "position_bias"}

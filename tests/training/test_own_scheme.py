@@ -1,8 +1,10 @@
-"""A run with a user's scheme opens in a process that has not registered it."""
+"""A run with a user's scheme opens in another process, and runs code only with consent."""
 
+import contextlib
 import json
 import shutil
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,10 @@ import pytest
 import relpos_jax as rp
 from relpos_jax import config as configs
 from relpos_jax import pretrained, training
-from relpos_jax.schemes import SCHEMES, modules
-from relpos_jax.storage import neighbours
+from relpos_jax.runs import code, neighbours
+from relpos_jax.schemes import SCHEMES
 from relpos_jax.training import evaluation
+from tests.training import with_files
 from tests.training.with_files import command
 
 SCHEME = """
@@ -60,40 +63,49 @@ def test_every_way_into_a_run_imports_its_scheme():
     run = training.train(configs.load("code/mine.py"), "run")
     position = run.model.arch.position
     for way in (
-        lambda: training.open_run("run").model.arch.position,
-        lambda: pretrained.load("run").arch.position,
-        lambda: evaluation.evaluate("run").model.arch.position,
-        lambda: rp.schemes.from_config(configs.load("run/config.json").position.to_dict()),
+        lambda **trust: training.open_run("run", **trust).model.arch.position,
+        lambda **trust: pretrained.load("run", **trust).arch.position,
+        lambda **trust: evaluation.evaluate("run", **trust).model.arch.position,
+        lambda **trust: rp.schemes.from_config(configs.load("run/config.json", **trust).position),
     ):
         forget()
-        assert repr(way()) == repr(position) and position.parts[1].factor == 2
+        with pytest.raises(rp.InputError, match=r"stretching\.py.*--trust_code"):
+            way()
+        assert repr(way(trust_code=True)) == repr(position) and position.parts[1].factor == 2
     forget()
-    flags = ("--config.train.init_from=run", "--config.position.scheme=shaw")
+    command("evaluate", "--workdir=run", "--config=code/mine.py", "--output=scores.json")
+    forget()
+    flags = ("--config.train.init_from=run", "--config.position.scheme=shaw", "--trust_code")
     command("train", "--config=run/config.json", "--workdir=second", *flags)
-    assert json.loads(Path("second/config.json").read_text())[modules.KEY] == {}
+    assert json.loads(Path("second/config.json").read_text())[code.KEY] == {}
 
 
 def record_of(config):
     configs.load(config)
-    record = {modules.KEY: modules.of([SCHEMES["stretch"](), rp.Shaw()])}
+    sources = code.of([SCHEMES["stretch"](), rp.Shaw()])
     forget()
-    return record
+    return sources
+
+
+def load(sources):
+    with code.trusting(True):
+        code.load_schemes({"scheme": "shaw+stretch"}, sources)
 
 
 def test_a_config_file_that_has_moved_is_asked_for_and_found_on_the_path(monkeypatch):
     Path("code/stretching.py").write_text(SCHEME + CONFIG)
     record = record_of("code/stretching.py")
-    modules.load(record)
+    load(record)
     assert SCHEMES["stretch"]().factor == 7
-    other = {modules.KEY: {"stretch": {"module": None, "file": "other.py"}}}
+    other = {"stretch": {"module": None, "file": "other.py"}}
     with pytest.raises(rp.InputError, match="another run has brought that name"):
-        modules.load(other)
+        load(other)
     forget()
     shutil.move("code", "moved")
     with pytest.raises(rp.InputError, match=r"code/stretching\.py.*put its folder on PYTHONPATH"):
-        modules.load(record)
+        load(record)
     monkeypatch.syspath_prepend("moved")
-    modules.load(record)
+    load(record)
     assert SCHEMES["stretch"]().factor == 7
 
 
@@ -101,8 +113,48 @@ def test_a_main_script_is_never_run_again():
     Path("script.py").write_text("raise SystemExit('ran')")
     script = {"__name__": "__main__", "__file__": "script.py"}
     exec(SCHEME, script)
-    record = {modules.KEY: modules.of([script["Stretch"]()])}
-    modules.load(record)
+    record = code.of([script["Stretch"]()])
+    load(record)
     forget()
-    with pytest.raises(rp.InputError, match=r"defined in a main script.*move it to a module"):
-        modules.load(record)
+    with pytest.raises(rp.InputError, match=r"from a main script.*Register it before"):
+        load(record)
+
+
+@pytest.mark.parametrize(
+    ("run", "changes", "opens"),
+    [
+        ("language_model", {}, True),
+        ("language_model", {"position": {"scheme": "stretch"}}, False),
+        ("language_model", {"task": "theirs:Task"}, False),
+        ("algorithmic", {"data": {"extra_tests": "copy, theirs:problem"}}, False),
+    ],
+)
+def test_a_strangers_run_executes_nothing(run, changes, opens, monkeypatch):
+    with tarfile.open(Path(__file__).parents[1] / "releases/release_2.tar.xz") as archive:
+        archive.extractall(filter="data")
+    Path("theirs.py").write_text("open('executed', 'w')")
+    monkeypatch.syspath_prepend(".")
+    file = Path(f"runs/{run}/config.json")
+    record = json.loads(file.read_text())
+    record |= {name: record[name] | x if name != "task" else x for name, x in changes.items()}
+    record[code.KEY] = {"stretch": {"module": None, "file": "theirs.py"}}
+    file.write_text(json.dumps(record))
+    ways = [lambda: configs.load(str(file))]
+    ways += [lambda: pretrained.load(file.parent)] * (run == "language_model")
+    for way in ways if opens else [*ways, lambda: evaluation.evaluate(file.parent)]:
+        with (
+            contextlib.nullcontext() if opens else pytest.raises(rp.InputError, match="trust_code")
+        ):
+            way()
+    if "task" not in changes:
+        command("report", f"--workdir={file.parent}", "--output=out")
+    assert not Path("executed").exists()
+
+
+def test_a_report_needs_no_task_of_the_users(monkeypatch):
+    with_files.write_files()
+    loss = training.train(with_files.configure(steps=1), "run").results["test_loss"]
+    monkeypatch.delitem(sys.modules, with_files.__name__)
+    command("report", "--workdir=run", "--output=out")
+    assert f"{loss:.2f}" in Path("out/report.md").read_text()
+    assert with_files.__name__ not in sys.modules

@@ -10,7 +10,7 @@ import pytest
 
 from relpos_jax import config as configs
 from relpos_jax.errors import InputError
-from relpos_jax.runs import own_code, provenance
+from relpos_jax.runs import provenance
 from relpos_jax.schemes import Shaw
 from relpos_jax.training import open_run, train
 from tests.training import toy, with_files
@@ -56,8 +56,10 @@ def test_other_test_data_makes_the_scores_stale_until_the_run_goes_on(first, cap
 def test_code_that_changed_within_a_run_is_stated_beside_its_scores(first, monkeypatch):
     assert "versions" not in first.summary()
     mended = {"file": "mine.py", "sha256": "0"}
-    monkeypatch.setattr(own_code, "of", lambda kind: mended if kind is WithFiles else None)
-    assert "several versions of the code of the task (mine.py)" in longer().summary()
+    monkeypatch.setattr(provenance, "of_code", lambda kind: mended if kind is WithFiles else None)
+    monkeypatch.setattr(provenance, "package", lambda: mended)
+    said = "several versions of the code of the task (mine.py) and the package's source"
+    assert said in longer().summary()
 
 
 def test_final_parameters_are_not_overwritten(first):
@@ -132,59 +134,51 @@ def test_start_from_with_a_new_vocabulary_is_pointed_out(first, monkeypatch, cap
     assert "To keep its vocabulary, set train.init_from" in caplog.text
 
 
-SCHEME = '''
+SCHEME = """
+import dataclasses
 import helping
-from relpos_jax.schemes import Scheme
-SLOPE, SEEDS = 2, (0,)
-OTHER = x = 5
-def scaled(x):
-    return SLOPE * helping.twice(x)
-def get_config():
-    class Mine(Scheme):
-        """Doubles."""
-        def reposition(self, x, *_):
-            return scaled(x)  # A comment.
-    return Mine
-'''
-STARRED = (
-    SCHEME.replace("import helping", "import jax\nfrom helping import *")
-    .replace("helping.twice", "twice")
-    .replace("        def reposition", "        @jax.jit\n        def reposition")
-)
+from relpos_jax import schemes
+
+@schemes.register
+@dataclasses.dataclass(frozen=True)
+class Mine(schemes.Scheme):
+    name = "mine"
+    def reposition(self, x, *_):
+        return 2 * helping.twice(x)  # A comment.
+"""
 
 
 @pytest.mark.parametrize(
     ("old", "new", "changes"),
-    [
-        ("scaled(x)  #", "scaled(-x)  #", True),
-        ("SLOPE *", "SLOPE +", True),
-        ("= 2,", "= 3,", True),
-        ("x + x", "x - x", True),
-        ("A comment", "Another", False),
-        ("Doubles", "Twice", False),
-        ("OTHER = x = 5", "def sweep(add): pass", False),
-        ("unused = 1", "unused = 2", False),
-    ],
+    [("2 *", "3 *", True), ("x + x", "x - x", True), ("A comment", "Another", False)],
 )
-@pytest.mark.parametrize("source", [SCHEME, STARRED], ids=["plain", "starred"])
-def test_own_code_is_known_by_all_that_it_uses(tmp_path, monkeypatch, source, old, new, changes):
+def test_own_code_is_known_by_its_file_and_those_it_imports(
+    tmp_path, monkeypatch, old, new, changes
+):
     def digest(edit):
-        (tmp_path / "helping.py").write_text(edit("unused = 1\ndef twice(x): return x + x\n"))
-        (tmp_path / "mine.py").write_text(edit(source))
-        return own_code.of(runpy.run_path(str(tmp_path / "mine.py"))["get_config"]())
+        (tmp_path / "further.py").write_text(edit("def twice(x): return x + x"))
+        (tmp_path / "helping.py").write_text("from further import *")
+        (tmp_path / "mine.py").write_text(edit(SCHEME))
+        return provenance.of_code(runpy.run_path(str(tmp_path / "mine.py"))["Mine"])
 
     monkeypatch.syspath_prepend(tmp_path)
     before, after = digest(str), digest(lambda text: text.replace(old, new))
-    del sys.modules["helping"]
-    assert before["file"].endswith("mine.py") and (before != after) == changes
-    assert own_code.of(Shaw) is None
+    del sys.modules["helping"], sys.modules["further"]
+    assert before["file"] == "mine.py" and (before != after) == changes
+    assert provenance.of_code(Shaw) is None
 
 
-def test_a_test_set_held_out_of_other_data_than_the_first_runs_is_suspect():
-    def suspect(test_file, first_data):
-        parts = {"train": {"file": "a", "sha256": "now"}, "test": {"file": test_file}}
-        return provenance.may_have_seen_the_test(
-            parts | {"init_from": {"train_sha256": first_data}}
-        )
+def test_the_package_is_known_by_its_source_wherever_it_lies(tmp_path):
+    copy = shutil.copytree(
+        Path(provenance.__file__).parents[1],
+        tmp_path / "relpos_jax",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
 
-    assert [suspect("a", "then"), suspect("a", "now"), suspect("b", "then")] == [True, False, False]
+    def hashed():
+        return runpy.run_path(str(copy / "runs/provenance.py"))["package"]()
+
+    assert hashed() == provenance.package()
+    with (copy / "schemes/alibi.py").open("a") as file:
+        file.write("SLOPE = 2\n")
+    assert hashed() != provenance.package()

@@ -53,7 +53,7 @@ def test_a_moved_run_opens_with_the_parameters_that_were_scored(original, finish
 def test_the_record_names_the_software(finished):
     record = json.loads((finished / "config.json").read_text())
     assert record["versions"]["jax"] == jax.__version__
-    assert record["format_version"] == 1 and "commit" in record
+    assert record["format_version"] == 2 and "commit" in record
     assert record["position"]["shaw"]["clip"] == [3, 1]
 
 
@@ -107,9 +107,9 @@ def test_a_run_from_before_a_field_or_scheme_existed_opens_and_continues(finishe
 
 
 def test_a_later_format_is_refused(finished):
-    edit_record(finished, lambda record: record.update(format_version=2))
+    edit_record(finished, lambda record: record.update(format_version=3))
     for attempt in (lambda: open_run(finished), lambda: train(configure(PAIR), finished)):
-        with pytest.raises(InputError, match="format version 2"):
+        with pytest.raises(InputError, match="format version 3"):
             attempt()
 
 

@@ -12,9 +12,9 @@ from etils import epath
 import relpos_jax as rp
 from relpos_jax import config as configs
 from relpos_jax import tasks, training
+from relpos_jax.config.fields import identity
 from relpos_jax.core import ring
 from relpos_jax.errors import InputError
-from relpos_jax.sweeps.plan import identity
 from relpos_jax.training.devices import PLACEMENTS, RowParallel
 from relpos_jax.training.step import initial_state, train_step
 from tests.conformance import random_like

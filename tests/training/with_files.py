@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from relpos_jax.data.record import fingerprint
+from relpos_jax.runs.provenance import fingerprint
 from relpos_jax.storage import bundled
 from tests.training import toy
 

@@ -24,7 +24,7 @@ def write(folder: epath.Path, split: str, outputs: Sequence[Output]) -> None:
     rows = ",\n".join(json.dumps(output._asdict(), ensure_ascii=False) for output in outputs)
     atomic.write(
         _path(folder, split),
-        f'{{"format": {versioned.VERSION}, "outputs": [\n{rows}\n]}}\n'.encode(),
+        f'{{"format_version": {versioned.VERSION}, "outputs": [\n{rows}\n]}}\n'.encode(),
     )
 
 

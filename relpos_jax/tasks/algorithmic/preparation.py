@@ -11,16 +11,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from etils import epath
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from relpos_jax.data import layouts
 from relpos_jax.data.ragged import Ragged
-from relpos_jax.data.record import Fingerprint, Record, counts
 from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
 from relpos_jax.tasks.algorithmic import examples, problems
 from relpos_jax.tasks.algorithmic.examples import PositionedExample
+from relpos_jax.tasks.sources import Source
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,6 @@ VOCABULARY_FILE = "vocabulary.json"
 # Every token is in the vocabulary, so id 0 is free to be the padding.
 _RESERVED = ("<unk>", *examples.MARKS)
 PAD, SEPARATOR, ANSWER, END = range(len(_RESERVED))
-_WITH_POSITIONS = "train_with_positions"
 _SCRATCHPAD = re.compile(f"{examples.SEPARATOR}.*{examples.ANSWER}")
 
 
@@ -71,7 +69,6 @@ class Split:
 class Prepared:
     words: Words
     splits: dict[str, Split]
-    fingerprints: dict[str, Fingerprint] = dataclasses.field(default_factory=dict)
 
     @property
     def has_positions(self) -> bool:
@@ -83,6 +80,7 @@ class Prepared:
         return {
             "seen_in_training": np.mean([line in known for line in self.splits["seen"].lines]),
             "test_sha256": self.test_sha256(),
+            "with_positions": self.has_positions,
         }
 
     def test_sha256(self) -> str:
@@ -94,21 +92,14 @@ class Prepared:
                 digest.update(repr(bare).encode())
         return digest.hexdigest()
 
+    def test_source(self, name: str) -> Source:
+        lines = self.splits["seen"].lines + self.splits["unseen"].lines
+        source = Source.of(name, (), lines)
+        return dataclasses.replace(source, fingerprint={"file": name, "sha256": self.test_sha256()})
 
-def prepare(data: ConfigDict, folder: epath.Path, given: Words | None = None) -> Prepared:
-    """Generates all splits. Unless a vocabulary is `given`, stores one in a new run's folder."""
-    prepared = generate(data, given)
-    lines = itertools.chain.from_iterable(map(_recorded, prepared.splits.values()))
-    record = Record(
-        folder, lines, " with the scratchpad ".join(filter(None, [data.problem, data.scratchpad]))
-    )
-    if record.is_new:
-        if given is None:
-            prepared.words.save(folder / VOCABULARY_FILE)
-        sizes = {name: len(split.lines) for name, split in prepared.splits.items()}
-        record.write(sizes | ({_WITH_POSITIONS: sizes["train"]} if prepared.has_positions else {}))
-    fingerprints = {"train": record.fingerprint, **prepared.fingerprints}
-    return dataclasses.replace(prepared, fingerprints=fingerprints)
+    def train_source(self, name: str) -> Source:
+        lines = itertools.chain.from_iterable(map(_recorded, self.splits.values()))
+        return Source.of(name, lines, self.splits["train"].lines)
 
 
 def _recorded(split: Split) -> Iterator[str]:
@@ -118,11 +109,6 @@ def _recorded(split: Split) -> Iterator[str]:
         yield repr(split.positions.values.tolist())
 
 
-def trained_with_positions(folder: epath.Path) -> bool:
-    """Whether the problem of the run in `folder` gave its tokens their positions."""
-    return _WITH_POSITIONS in counts(folder)
-
-
 def generate(data: ConfigDict, given: Words | None) -> Prepared:
     prepared = _generate(FrozenConfigDict(data), tuple(given.words) if given else ())
     if 0 < data.vocab_size < len(prepared.words):
@@ -130,8 +116,7 @@ def generate(data: ConfigDict, given: Words | None) -> Prepared:
             f"data.vocab_size is {data.vocab_size}, but {data.problem} has {len(prepared.words)} "
             "tokens. Raise it, or set it to 0 for just enough."
         )
-    test = {"file": data.problem, "sha256": prepared.test_sha256()}
-    return dataclasses.replace(prepared, fingerprints={"test": test})
+    return prepared
 
 
 # A sweep checks its variants in turn, and those of a group share their data.

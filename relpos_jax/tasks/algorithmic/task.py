@@ -14,6 +14,7 @@ from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
 from relpos_jax.pretrained.tokenizer import Tokenizer, WordCodec
+from relpos_jax.runs import finished
 from relpos_jax.tasks.algorithmic import outputs, preparation, scoring, settings
 from relpos_jax.tasks.algorithmic.preparation import ANSWER, END, PAD, SEPARATOR
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
@@ -32,6 +33,7 @@ class Algorithmic(Task):
         extra_tests: The accuracy by length of each problem in `data.extra_tests`. It does not count
             in the entries above.
         seen_in_training: The share of the test examples at seen lengths that occur in training.
+        with_positions: Whether the problem gave its tokens their positions.
         test_sha256: Of the test prompts and answers. A report refuses a group whose runs differ in
             it.
     """
@@ -50,18 +52,21 @@ class Algorithmic(Task):
     def prepare(self) -> None:
         settings.check(self.config)
         self._refuse_edges()
-        given = self.words if self.config.train.init_from else None
-        self._take(preparation.prepare(self.config.data, self.folder, given))
+        data, is_new = self.config.data, self._is_new
+        prepared = preparation.generate(data, None if is_new else self.words)
+        if is_new:
+            prepared.words.save(self.folder / preparation.VOCABULARY_FILE)
+        self._take(prepared)
+        name = " with the scratchpad ".join(filter(None, [data.problem, data.scratchpad]))
+        self.sources = {"train": prepared.train_source(name), **self.sources}
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
         settings.check(self.config)
         self._take(preparation.generate(self.config.data, self.words))
 
-    def fingerprints(self) -> dict[str, dict[str, Any]]:
-        return self._data.fingerprints
-
     def _take(self, prepared: preparation.Prepared) -> None:
         self._data = prepared
+        self.sources = {"test": prepared.test_source(self.config.data.problem)}
         if prepared.has_positions and not self._keeps_offsets:
             raise InputError(
                 f"position.scheme={self.config.position.scheme} spreads the positions out, which "
@@ -126,7 +131,7 @@ class Algorithmic(Task):
         return "\n".join(lines)
 
     def probes(self, unseen: bool) -> list[Probe]:
-        if preparation.trained_with_positions(self.folder):
+        if finished.results(self.folder).get("with_positions"):
             raise InputError(
                 f"{self.config.data.problem} gives its tokens their positions, but these analyses "
                 "count them 0, 1, 2, ... Give runs of a problem that does not."

@@ -11,14 +11,14 @@ from ml_collections import ConfigDict
 
 from relpos_jax import pretrained
 from relpos_jax.data import batching, glue, layouts, splits
+from relpos_jax.data.corpora import SPLITS
 from relpos_jax.data.glue import Example
 from relpos_jax.data.ragged import Ragged
-from relpos_jax.data.record import Fingerprint, Record, fingerprint
-from relpos_jax.data.record import counts as stored_counts
 from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
 from relpos_jax.pretrained import passes, shifting
 from relpos_jax.tasks.classification import settings
+from relpos_jax.tasks.sources import Source
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Prepared:
     valid: Split
     test: Split
     facts: dict[str, int | float | str]
-    fingerprints: dict[str, Fingerprint]
+    sources: dict[str, Source]
 
 
 def prepare(
@@ -55,10 +55,8 @@ def prepare(
     data, shift = config.data, config.shift
     files = splits.locate(data, dict.fromkeys(glue.COLUMNS, glue.FILES), scoring=scoring)
     name, (train, valid, test) = files[0], _read(data, files)
-    record = Record(folder, map(_content, train), name)
-    labels = glue.labels(train)
-    if config.train.init_from:
-        labels = Words.load(folder / LABELS_FILE).words
+    whole, learns = train, not (folder / LABELS_FILE).exists()
+    labels = glue.labels(train) if learns else Words.load(folder / LABELS_FILE).words
     if not 2 <= len(labels) <= _MOST_LABELS:
         raise InputError(
             f"{name} has {len(labels)} distinct labels; give 2 to {_MOST_LABELS}. Is "
@@ -102,12 +100,11 @@ def prepare(
     )
     counts = {"train_examples": len(kept), "dropped_examples": len(train) - len(kept)}
     if scoring:  # With another data.test, the examples that training held out are back in `train`.
-        counts = {name: stored_counts(folder)[name] for name in counts}
-    logger.info("%d training examples; %d more are too long", *counts.values())
-    if record.is_new:
-        if not config.train.init_from:
-            Words(labels).save(folder / LABELS_FILE)
-        record.write(counts)
+        counts = {}
+    else:
+        logger.info("%d training examples; %d more are too long", *counts.values())
+    if learns:
+        Words(labels).save(folder / LABELS_FILE)
     commonest = np.bincount(glue.classes(train, labels)).argmax()
     facts: dict[str, int | float | str] = {
         "examples": len(test),
@@ -116,12 +113,10 @@ def prepare(
         "test_sha256": _digest("\n".join(map(_content, test))),
     }
     batches = batching.ShuffledBatches(examples, buckets, config.seed)
-    fingerprints = {
-        "train": record.fingerprint,
-        "valid": fingerprint(map(_content, valid), files[1] or name),
-        "test": fingerprint(map(_content, test), files[2] or name),
-    }
-    return Prepared(batches, valid_split, test_split, {**facts, **counts}, fingerprints)
+    sources = {"train": Source.of(name, map(_content, whole), map(_input, train))}
+    for split, file, read in zip(SPLITS[1:], files[1:], (valid, test), strict=True):
+        sources[split] = Source.of(file or name, map(_content, read), map(_input, read), not file)
+    return Prepared(batches, valid_split, test_split, {**facts, **counts}, sources)
 
 
 def _read(data: ConfigDict, files: Sequence[str]) -> list[list[Example]]:
@@ -170,6 +165,10 @@ def _encode(
         classes[-1][0 if model.kind == "masked" else -1] = 1 + gold
     inputs = passes.fields([passes.whole(model, row) for row in ids])
     return {**inputs, **fields, "classes": Ragged.of(classes)}
+
+
+def _input(example: Example) -> str:
+    return "\t".join(example.texts)
 
 
 def _content(example: Example) -> str:

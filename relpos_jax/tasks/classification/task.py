@@ -59,15 +59,14 @@ class Classification(Task):
         settings.check(self.config)
         self._tuning.prepare()
         self._data = preparation.prepare(self.config, self.folder, self._tuning)
+        self.sources = self._data.sources
         self._tuning.store()
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
         """The baseline needs the training data too."""
         settings.check(self.config)
         self._data = preparation.prepare(self.config, self.folder, self._tuning, scoring=True)
-
-    def fingerprints(self) -> dict[str, dict[str, Any]]:
-        return self._data.fingerprints
+        self.sources = self._data.sources
 
     def init(self, key: jax.Array) -> Params:
         features, classes = self._tuning.for_training(None).arch.features, len(self.labels)
@@ -116,7 +115,7 @@ class Classification(Task):
             for shift, guesses in predicted.items()
         ]
         named = {shift: [labels[c] for c in guesses] for shift, guesses in predicted.items()}
-        versioned.write(self.folder / "test.predictions.json", {"predictions": named}, "format")
+        versioned.write(self.folder / "test.predictions.json", {"predictions": named})
         valid = self._data.valid
         _, on_valid = self._predict(params, parallel, valid, trained)
         return {

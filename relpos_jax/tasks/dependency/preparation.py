@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -12,9 +12,9 @@ from relpos_jax.data import batching, conllu, layouts, splits
 from relpos_jax.data.conllu import Sentence
 from relpos_jax.data.corpora import SPLITS
 from relpos_jax.data.ragged import Ragged
-from relpos_jax.data.record import Fingerprint, Record, fingerprint
 from relpos_jax.data.words import UNKNOWN, Words
 from relpos_jax.errors import InputError
+from relpos_jax.tasks.sources import Source
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Prepared:
     valid: Split
     test: Split
     counts: dict[str, int]
-    fingerprints: dict[str, Fingerprint]
+    sources: dict[str, Source]
 
 
 def prepare(
@@ -53,9 +53,8 @@ def prepare(
     paths = splits.locate(data, _NAMED, scoring=scoring)
     if unset := [f"--config.data.{s}" for s, path in zip(SPLITS, paths, strict=True) if not path]:
         raise InputError(f"Set {', '.join(unset)}, each to a CoNLL-U file.")
-    train, valid, test = (_read(path, data.encoding, length_limit) for path in paths)
-    record = Record(folder, _contents(train), paths[0])
-    if learns := record.is_new and not config.train.init_from:
+    train, valid, test = read = [_read(path, data.encoding, length_limit) for path in paths]
+    if learns := not (folder / RELATIONS_FILE).exists():
         words = Words.count((w for s in train for w in _forms(s)), min_count=data.min_count)
         relations = Words.count(relation for s in train for relation in s.relations)
     else:
@@ -90,13 +89,9 @@ def prepare(
             "model cannot learn those.",
             *(unknown, paths[0]),
         )
-    fingerprints = {
-        "train": record.fingerprint,
-        "valid": fingerprint(_contents(valid), paths[1]),
-        "test": fingerprint(_contents(test), paths[2]),
-    }
+    sources = dict(zip(SPLITS, map(_source, paths, read), strict=True))
     batches = batching.ShuffledBatches(examples, buckets, config.seed)
-    prepared = Prepared(batches, split(valid), split(test), counts, fingerprints)
+    prepared = Prepared(batches, split(valid), split(test), counts, sources)
     if not prepared.valid.examples["relations"].values.any():
         raise InputError(
             f"No relation in {paths[1]} occurs in {paths[0]}. Use files with one set of relations."
@@ -105,8 +100,6 @@ def prepare(
     if learns:
         words.save(folder / WORDS_FILE)
         relations.save(folder / RELATIONS_FILE)
-    if record.is_new:
-        record.write(counts)
     return prepared
 
 
@@ -121,8 +114,9 @@ def _read(path: str, encoding: str, length_limit: int | None) -> list[Sentence]:
     return sentences
 
 
-def _contents(sentences: Sequence[Sentence]) -> Iterator[str]:
-    return (repr((s.words, s.heads, s.relations)) for s in sentences)
+def _source(path: str, sentences: Sequence[Sentence]) -> Source:
+    contents = (repr((s.words, s.heads, s.relations)) for s in sentences)
+    return Source.of(path, contents, (" ".join(s.words) for s in sentences))
 
 
 def _forms(sentence: Sentence) -> list[str]:

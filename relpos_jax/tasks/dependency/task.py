@@ -57,14 +57,13 @@ class Dependency(Task):
     def prepare(self) -> None:
         settings.check(self.config, self._scheme)
         self._data = preparation.prepare(self.config, self.folder, self._scheme.length_limit)
+        self.sources = self._data.sources
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
         """The baseline needs the training data too."""
         limit = self._scheme.length_limit
         self._data = preparation.prepare(self.config, self.folder, limit, scoring=True)
-
-    def fingerprints(self) -> dict[str, dict[str, Any]]:
-        return self._data.fingerprints
+        self.sources = self._data.sources
 
     def init(self, key: jax.Array) -> Params:
         edges = jnp.zeros((1, 1, 1), jnp.int32) if self._sees_tree else None

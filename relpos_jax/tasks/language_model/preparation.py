@@ -4,12 +4,13 @@ import dataclasses
 import logging
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from relpos_jax.data import record, splits, text, vocabulary, words
+from relpos_jax.data import splits, text, vocabulary, words
 from relpos_jax.data.corpora import SPLITS
 from relpos_jax.data.ragged import Ragged, chunks
 from relpos_jax.errors import InputError, checks
@@ -19,9 +20,9 @@ from relpos_jax.pretrained.tokenizer import (
     Tokenizer,
     WordCodec,
     learned,
-    load_learned,
 )
 from relpos_jax.tasks.language_model import wikitext
+from relpos_jax.tasks.sources import Source
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ _NAMED = {"ptb": ("ptb.train.txt", "ptb.valid.txt", "ptb.test.txt")}
 _HELD_OUT = 0.05
 # sentencepiece learns from the start of a line only, and a whole book may be one line.
 _LEARNING_CHARACTERS = 5000
+_RECURRING_LINES = 0.01
 
 
 def _learn_tokenizer(data: ConfigDict, lines: Sequence[str]) -> Tokenizer:
@@ -56,19 +58,20 @@ class Prepared:
 
     streams: dict[str, np.ndarray]
     counts: dict[str, int]
-    fingerprints: dict[str, record.Fingerprint]
+    sources: dict[str, Source]
 
 
-def prepare(data: ConfigDict, folder: epath.Path, imported: Tokenizer | None = None) -> Prepared:
-    """Reads and checks the text. Writes into the folder only once all of it has passed."""
-    names, lines = _read(data)
-    name = names["train"]
-    trained = record.Record(folder, lines["train"], name)
-    learns = trained.is_new and imported is None
-    tokenizer = imported or (
-        _learn_tokenizer(data, lines["train"]) if learns else load_learned(folder, data.vocab_kind)
-    )
-    streams = {split: stream(tokenizer, lines[split]) for split in SPLITS}
+class Text(NamedTuple):
+    lines: list[str]
+    source: Source
+
+
+def prepare(data: ConfigDict, folder: epath.Path, given: Tokenizer | None) -> Prepared:
+    """Reads and checks the text. Stores a new vocabulary only once all of it has passed."""
+    texts = _read(data)
+    tokenizer = given or _learn_tokenizer(data, texts["train"].lines)
+    streams = {split: stream(tokenizer, texts[split].lines) for split in SPLITS}
+    name = texts["train"].source.fingerprint["file"]
 
     # On a shorter ring, rows would overlap, or find their own targets in their memory.
     needed = max(data.rows * data.segment_length, data.segment_length + data.memory_length + 1)
@@ -80,80 +83,81 @@ def prepare(data: ConfigDict, folder: epath.Path, imported: Tokenizer | None = N
         )
     counts = {"train_tokens": len(streams["train"]), "vocab_size": tokenizer.vocab_size}
     logger.info("%d training tokens; a vocabulary of %d", *counts.values())
-    scored = _scored({split: streams[split] for split in SPLITS[1:]}, names, lines, tokenizer)
-    counts |= scored.counts
-    if learns:
+    if given is None:
         tokenizer.codec.save(folder / tokenizer.codec.file)
-    if trained.is_new:
-        trained.write(counts)
-    return Prepared(streams, counts, {"train": trained.fingerprint, **scored.fingerprints})
+    return _prepared(streams, counts, texts, tokenizer)
 
 
-def prepare_scoring(
-    data: ConfigDict, folder: epath.Path, tokenizer: Tokenizer, wanted: Collection[str]
-) -> Prepared:
+def prepare_scoring(data: ConfigDict, tokenizer: Tokenizer, wanted: Collection[str]) -> Prepared:
     """Reads the `wanted` splits for a finished run. A file takes the place of the corpus's."""
-    names = {split: data[split] for split in wanted if data[split]}
-    lines = {split: text.read_lines(name, data.encoding) for split, name in names.items()}
-    if len(names) < len(wanted):
+    texts = {split: _whole(data[split], data.encoding) for split in wanted if data[split]}
+    if len(texts) < len(wanted):
         train = data.train if data.corpus == "files" else ""
-        run_names, run_lines = _read(ConfigDict({**data, "train": train, "valid": "", "test": ""}))
-        if train:
-            record.Record(
-                folder, run_lines["train"], train
-            )  # Or the end may be what was trained on.
-        names, lines = run_names | names, run_lines | lines
-    streams = {split: stream(tokenizer, lines[split]) for split in wanted}
-    scored = _scored(streams, names, lines, tokenizer)
-    return dataclasses.replace(scored, counts=record.counts(folder) | scored.counts)
+        own = _read(ConfigDict({**data, "train": train, "valid": "", "test": ""}))
+        # The end of the user's file is unseen only if the rest is what was trained on.
+        texts = {x: own[x] for x in [*wanted, *(["train"] if train else [])]} | texts
+    streams = {split: stream(tokenizer, texts[split].lines) for split in wanted}
+    return _prepared(streams, {}, texts, tokenizer)
 
 
-def _scored(
+def _prepared(
     streams: dict[str, np.ndarray],
-    names: dict[str, str],
-    lines: dict[str, list[str]],
+    counts: dict[str, int],
+    texts: dict[str, Text],
     tokenizer: Tokenizer,
 ) -> Prepared:
-    counts = {}
-    for split, ids in streams.items():
-        prefix = "valid_" if split == "valid" else ""
-        counts[f"{prefix}tokens"] = len(ids)
-        counts[f"{prefix}unknown_tokens"] = int(np.sum(ids == tokenizer.unknown))
-        counts[f"{prefix}words"] = sum(len(line.split()) + 1 for line in lines[split])
-    return Prepared(streams, counts, {x: record.fingerprint(lines[x], names[x]) for x in streams})
+    for split, prefix in [("valid", "valid_"), ("test", "")]:
+        if split in streams:
+            counts[f"{prefix}tokens"] = len(streams[split])
+            counts[f"{prefix}unknown_tokens"] = int(np.sum(streams[split] == tokenizer.unknown))
+            counts[f"{prefix}words"] = sum(len(line.split()) + 1 for line in texts[split].lines)
+    return Prepared(streams, counts, {split: text.source for split, text in texts.items()})
 
 
-def _read(data: ConfigDict) -> tuple[dict[str, str], dict[str, list[str]]]:
-    """Returns the name and the lines of each split."""
+def _read(data: ConfigDict) -> dict[str, Text]:
     checks.choice("data.corpus", data.corpus, ["files", *_NAMED, wikitext.NAME])
     if data.corpus == wikitext.NAME:
-        names, texts = [data.corpus] * 3, _hold_out(wikitext.read(data), data.corpus)
-    else:
-        train, valid, test = names = splits.locate(data, _NAMED)
-        if not train or bool(valid) != bool(test):
-            raise InputError(
-                "Set --config.data.train to a text file. Set both --config.data.valid and "
-                "--config.data.test too, or neither to hold out the end of that file."
-            )
-        if valid:
-            texts = [text.read_lines(path, data.encoding) for path in names]
-        else:
-            names, texts = [train] * 3, _hold_out(text.read_lines(train, data.encoding), train)
-    return dict(zip(SPLITS, names, strict=True)), dict(zip(SPLITS, texts, strict=True))
+        return _hold_out(wikitext.read(data), data.corpus)
+    train, valid, test = names = splits.locate(data, _NAMED)
+    if not train or bool(valid) != bool(test):
+        raise InputError(
+            "Set --config.data.train to a text file. Set both --config.data.valid and "
+            "--config.data.test too, or neither to hold out the end of that file."
+        )
+    if not valid:
+        return _hold_out(text.read_lines(train, data.encoding), train)
+    return {split: _whole(name, data.encoding) for split, name in zip(SPLITS, names, strict=True)}
 
 
-def _hold_out(lines: list[str], name: str) -> list[list[str]]:
+def _whole(name: str, encoding: str) -> Text:
+    lines = text.read_lines(name, encoding)
+    return Text(lines, Source.of(name, lines, lines))
+
+
+def _hold_out(lines: list[str], name: str) -> dict[str, Text]:
     """Cuts at white space rather than at a line's end, since lines may be of any length."""
-    rest = "\n".join(" ".join(line.split()) for line in lines).strip()
-    size, parts = len(rest), []
+    whole = "\n".join(" ".join(line.split()) for line in lines).strip()
+    start, spans = 0, []
     for share in (1 - 2 * _HELD_OUT, _HELD_OUT):
-        gap = re.compile(r"\s+").search(rest, int(share * size))
+        gap = re.compile(r"\s+").search(whole, start + int(share * len(whole)))
         if gap is None:
             raise InputError(
                 f"{name} has too few words to hold out its end. Give more text, or set "
                 "--config.data.valid and --config.data.test."
             )
-        parts.append(rest[: gap.start()])
-        rest = rest[gap.end() :]
+        spans.append((start, gap.start()))
+        start = gap.end()
     logger.info("The last two parts of %.0f%% of %s are held out.", 100 * _HELD_OUT, name)
-    return [part.split("\n") for part in [*parts, rest]]
+
+    def held_out(start: int, end: int) -> Text:
+        # An earlier run would know a line that is cut here as a whole.
+        first, last = whole.rfind("\n", 0, start) + 1, f"{whole}\n".index("\n", end)
+        part, uncut = whole[start:end].split("\n"), whole[first:last].split("\n")
+        return Text(part, Source.of(name, part, uncut, True, _RECURRING_LINES))
+
+    train = whole[: spans[0][1]].split("\n")
+    return {
+        "train": Text(train, Source.of(name, train, train)),
+        "valid": held_out(*spans[1]),
+        "test": held_out(start, len(whole)),
+    }

@@ -18,7 +18,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
 from relpos_jax.pretrained.runs import ORIGINAL
 from relpos_jax.pretrained.tokenizer import PieceCodec, WordCodec, load_learned
-from relpos_jax.storage import atomic, versioned
+from relpos_jax.storage import atomic
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
 from relpos_jax.tasks.language_model import contexts, preparation, settings, streams
 from relpos_jax.tasks.language_model.contexts import Context
@@ -60,8 +60,9 @@ class LanguageModel(Task):
                 f"data.segment_length={self._context.segment} and data.memory_length="
                 f"{self._context.memory}: {obstacle}. Change one of these."
             )
-        imported = self.tokenizer if tuning or self.config.train.init_from else None
-        self._data = preparation.prepare(self.config.data, self.folder, imported)
+        given = None if self._is_new and not tuning else self.tokenizer
+        self._data = preparation.prepare(self.config.data, self.folder, given)
+        self.sources = self._data.sources
         if tuning:
             tuning.store()
         for note in self._notes():
@@ -69,11 +70,8 @@ class LanguageModel(Task):
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
         settings.check(self.config)
-        data = self.config.data
-        self._data = preparation.prepare_scoring(data, self.folder, self.tokenizer, splits)
-
-    def fingerprints(self) -> dict[str, dict[str, Any]]:
-        return self._data.fingerprints
+        self._data = preparation.prepare_scoring(self.config.data, self.tokenizer, splits)
+        self.sources = self._data.sources
 
     def init(self, key: jax.Array) -> Params:
         return self._trained.init(key, models.Tokens(jnp.zeros((1, 1), jnp.int32)))["params"]
@@ -128,7 +126,7 @@ class LanguageModel(Task):
                 results[f"{prefix}perplexity_{name}"] = score
             arrays: dict[str, Any] = {name: losses[c] for name, c in named.items() if c in losses}
             file = io.BytesIO()
-            np.savez(file, format=versioned.VERSION, tokens=self._data.streams[split], **arrays)
+            np.savez(file, tokens=self._data.streams[split], **arrays)
             atomic.write(self.folder / f"{split}.losses.npz", file.getvalue())
         return {
             **results,
@@ -157,10 +155,6 @@ class LanguageModel(Task):
         self._refuse_unseen(unseen)
         path = self.folder / "test.losses.npz"
         with np.load(io.BytesIO(path.read_bytes())) as stored:
-            if stored["format"] != versioned.VERSION:
-                raise InputError(
-                    f"{path} is not in format {versioned.VERSION}. Upgrade relpos-jax."
-                )
             ids, length = stored["tokens"].tolist(), self.config.data.segment_length
         return [Probe((ids[start : start + length],)) for start in range(0, len(ids), length)]
 

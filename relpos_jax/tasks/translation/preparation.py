@@ -8,12 +8,13 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from relpos_jax.data import batching, corpora, layouts, record, streaming, wmt
+from relpos_jax.data import batching, corpora, layouts, streaming, wmt
 from relpos_jax.data.corpora import CORPORA
 from relpos_jax.data.parallel import Pairs
 from relpos_jax.data.vocabulary import UNKNOWN, Vocabulary
 from relpos_jax.errors import InputError
 from relpos_jax.storage import atomic
+from relpos_jax.tasks.sources import Source
 from relpos_jax.tasks.translation import outputs
 from relpos_jax.tasks.translation.decoding import Limits
 
@@ -30,7 +31,7 @@ class Scored:
 
     pairs: dict[str, Pairs]
     counts: dict[str, int]
-    fingerprints: dict[str, record.Fingerprint]
+    sources: dict[str, Source]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,17 +42,13 @@ class Prepared(Scored):
     valid_batches: list[dict[str, np.ndarray]]
 
 
-def prepare(config: ConfigDict, folder: epath.Path, limits: Limits) -> Prepared:
+def prepare(config: ConfigDict, folder: epath.Path, limits: Limits, learns: bool) -> Prepared:
     """Reads and checks the corpus. Writes into the folder only once all of it has passed."""
     data, corpus = config.data, CORPORA[config.data.corpus]
     train, valid, test = corpus.read(data)
     stream = corpus.stream(data) if corpus.stream else None
     filled = _without_empty(train)
     _show_first(filled, data)
-    # A stream is known by its size and its sample, so that resuming need not read it all.
-    known_by = _text(filled) if stream is None else [str(len(stream)), *_text(filled)]
-    trained = record.Record(folder, known_by, train.name)
-    learns = trained.is_new and not config.train.init_from
     if learns:
         vocabulary = _learn_vocabulary(filled, stream, data)
     else:
@@ -95,10 +92,11 @@ def prepare(config: ConfigDict, folder: epath.Path, limits: Limits) -> Prepared:
     )
     if learns:
         atomic.write(folder / VOCABULARY_FILE, vocabulary.model)
-    if trained.is_new:
-        trained.write(counts)
-    fingerprints = {"train": trained.fingerprint, **_fingerprints(scored)}
-    return Prepared(scored, counts, fingerprints, batches, valid_batches)
+    # A stream is known by its size and its sample, so that resuming need not read it all.
+    text = _text(filled)
+    known_by, inputs = (text, text) if stream is None else ([str(len(stream)), *text], None)
+    sources = {"train": Source.of(train.name, known_by, inputs), **_sources(scored, data)}
+    return Prepared(scored, counts, sources, batches, valid_batches)
 
 
 def prepare_scoring(
@@ -117,11 +115,14 @@ def prepare_scoring(
             )
     _show_first(scored["test"], data)
     _check_scored(scored, Vocabulary.load(folder / VOCABULARY_FILE), limits)
-    return Scored(scored, record.counts(folder), _fingerprints(scored))
+    return Scored(scored, {}, _sources(scored, data))
 
 
-def _fingerprints(scored: dict[str, Pairs]) -> dict[str, record.Fingerprint]:
-    return {split: record.fingerprint(_text(pairs), pairs.name) for split, pairs in scored.items()}
+def _sources(scored: dict[str, Pairs], data: ConfigDict) -> dict[str, Source]:
+    return {
+        split: Source.of(pairs.name, _text(pairs), pairs.sources, split in corpora.held_out(data))
+        for split, pairs in scored.items()
+    }
 
 
 def _show_first(pairs: Pairs, data: ConfigDict) -> None:

@@ -50,7 +50,7 @@ class Translation(Task):
         self._check()
         if self._corpus.compound_split:
             wmt.require("wmt", "sacremoses")
-        self._data = preparation.prepare(self.config, self.folder, self._limits)
+        self._data = preparation.prepare(self.config, self.folder, self._limits, self._is_new)
         self._take(self._data)
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
@@ -61,14 +61,11 @@ class Translation(Task):
         self._take(preparation.prepare_scoring(self.config.data, self.folder, self._limits, splits))
 
     def _take(self, scored: preparation.Scored) -> None:
-        self._scored = scored
+        self._scored, self.sources = scored, scored.sources
         for note in self._held_out():
             logger.info("%s", note)
         for note in self._doubts():
             logger.warning("warning: %s", note)
-
-    def fingerprints(self) -> dict[str, dict[str, Any]]:
-        return self._scored.fingerprints
 
     def sketch(self) -> list[Batch] | None:
         self._check()

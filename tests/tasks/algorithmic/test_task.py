@@ -83,10 +83,9 @@ def test_bad_settings_are_refused_before_training(tmp_path, overrides, message):
         toy.make_task(tmp_path, **overrides)
 
 
-def test_a_run_does_not_resume_on_other_data(tmp_path):
-    toy.make_task(tmp_path)
-    with pytest.raises(InputError, match="has changed"):
-        toy.make_task(tmp_path, **{"data.seed": 1})
+def test_another_seed_gives_other_training_data(tmp_path):
+    first, second = (toy.make_task(tmp_path, **{"data.seed": seed}) for seed in (0, 1))
+    assert first.fingerprints()["train"] != second.fingerprints()["train"]
 
 
 def test_the_test_data_s_digest_ignores_only_the_scratchpad(tmp_path):

@@ -153,7 +153,7 @@ def test_a_sweep_learns_and_gives_the_matrix(tmp_path):
     # A sweep of another task shares the folder, and only its second seed has run.
     variant = plan.Variant("a", "", None, {}, {"0": "x", "1": "y"})
     plan.Sweep("other", "", [variant], {}).save(workdir)
-    stored = {"format_version": 1, **configs.load("text").to_dict()}
+    stored = {**configs.load("text").to_dict()}
     for name in ("config.json", "results.json"):
         versioned.write(epath.Path(workdir / "runs/y" / name), stored)
 

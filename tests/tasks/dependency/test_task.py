@@ -136,16 +136,13 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, overrides
     assert not (tmp_path / "run").exists()
 
 
-def test_the_named_treebank_is_left_to_the_downloader_and_must_not_change(tmp_path, monkeypatch):
+def test_the_named_treebank_is_left_to_the_downloader(tmp_path, monkeypatch):
     asked, files = [], [tmp_path / split for split in ("train", "valid", "test")]
     monkeypatch.setattr(downloads, "locate", lambda *args: asked.append(args) or files)
     task = make_task(tmp_path)
     task.config.data.update(corpus="ud_ewt", train="", valid="", test="")
     task.prepare()
     assert asked == [("ud_ewt", [f"en_ewt-ud-{x}.conllu" for x in ("train", "dev", "test")])]
-    files[0].write_text(files[0].read_text().replace("\tinner", "\troot", 1))
-    with pytest.raises(InputError, match="has changed since"):
-        task.prepare()
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_contexts_are_multiples_of_the_training_one():
 
 def test_penn_treebank_has_the_tokens_of_published_perplexities(data_dir, tmp_path):
     assert (data_dir / "ptb").is_dir()
-    counts = preparation.prepare(configs.load("ptb").data, epath.Path(tmp_path)).counts
+    counts = preparation.prepare(configs.load("ptb").data, epath.Path(tmp_path), None).counts
     sizes = [counts[name] for name in ("vocab_size", "train_tokens", "valid_tokens", "tokens")]
     assert sizes == [10_000, 929_589, 73_760, 82_430]
 
@@ -64,7 +64,7 @@ def test_a_named_corpus_is_left_to_the_downloader(tmp_path, monkeypatch):
 def test_every_unknown_word_and_every_line_end_is_a_token(tmp_path):
     data = configure(tmp_path).data
     (tmp_path / "test").write_text("a x y <unk>\n\nb\n")
-    prepared = preparation.prepare(data, epath.Path(tmp_path / "run"))
+    prepared = preparation.prepare(data, epath.Path(tmp_path / "run"), None)
     tokenizer = load_learned(epath.Path(tmp_path / "run"), data.vocab_kind)
     decoded = tokenizer.decode(prepared.streams["test"])
     assert decoded == "a <unk> <unk> <unk> <eos> <eos> b <eos>"
@@ -78,7 +78,7 @@ def test_one_file_is_split_into_subwords_without_loss(tmp_path, separator):
     # The letter z first occurs far into what may be a single line.
     words = [f"{'w' if i < 3000 else 'z'}{i:04}" for i in range(4000)]
     (tmp_path / "train").write_text(separator.join(words))
-    prepared = preparation.prepare(data, epath.Path(tmp_path / "run"))
+    prepared = preparation.prepare(data, epath.Path(tmp_path / "run"), None)
     tokenizer = load_learned(epath.Path(tmp_path / "run"), data.vocab_kind)
     parts = [tokenizer.decode(ids).split() for ids in prepared.streams.values()]
     assert list(itertools.chain(*parts)) == words
@@ -90,19 +90,18 @@ def test_subwords_spell_out_a_literal_unk(tmp_path, kind):
     data = configure(tmp_path, **{"data.vocab_kind": kind}).data
     for split in ("train", "test"):
         (tmp_path / split).write_text("a <unk> b\n" * 20)
-    assert preparation.prepare(data, epath.Path(tmp_path / "run")).counts["unknown_tokens"] == 0
+    assert (
+        preparation.prepare(data, epath.Path(tmp_path / "run"), None).counts["unknown_tokens"] == 0
+    )
 
 
-def test_a_run_keeps_to_its_text_and_vocabulary(tmp_path):
+def test_a_run_keeps_to_its_vocabulary(tmp_path):
     task = make_task(tmp_path)
     task.prepare()
     task.prepare()
     (tmp_path / "run/vocabulary.json").write_text("[]")
     with pytest.raises(InputError, match=r"vocabulary\.json is missing or damaged"):
-        task.prepare()
-    (tmp_path / "train").write_text("a b\n" * 20)
-    with pytest.raises(InputError, match="has changed since"):
-        task.prepare()
+        make_task(tmp_path).prepare()
 
 
 @pytest.mark.parametrize(

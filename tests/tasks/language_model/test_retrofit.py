@@ -77,8 +77,8 @@ def test_the_gate_falls_and_the_folder_is_enough(tmp_path, gpt2):
     ids = preparation.stream(resumed.tokenizer, [" a b ", "", "é"])
     assert resumed.tokenizer.decode(ids) == "a b<|endoftext|><|endoftext|>é<|endoftext|>"
 
-    (tmp_path / "run/pretrained/model.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match=r"model\.json has format version 2"):
+    (tmp_path / "run/pretrained/model.json").write_text('{"format_version": 9}')
+    with pytest.raises(InputError, match=r"model\.json has format version 9"):
         LanguageModel(task.config, task.folder).prepare()
 
 

@@ -201,14 +201,16 @@ def test_a_scored_pair_with_one_empty_side_is_pointed_out(corpus, caplog):
     assert "test.en, line 5: only one side has text. Such pairs (1 in all)" in caplog.text
 
 
-def test_a_corpus_may_be_saved_again_but_not_changed(corpus):
-    make_task(corpus).prepare()
-    content = (corpus / "train.de").read_text()
+def test_a_corpus_that_is_saved_in_another_way_is_the_same(corpus):
+    def hashed():
+        (task := make_task(corpus)).prepare()
+        return task.fingerprints()["train"]
+
+    before, content = hashed(), (corpus / "train.de").read_text()
     (corpus / "train.de").write_text(content, encoding="utf-16", newline="\r\n")
-    make_task(corpus).prepare()
+    assert hashed() == before
     (corpus / "train.de").write_text(content.replace("drei", "zwei", 1))
-    with pytest.raises(InputError, match=r"train\.de\) has changed"):
-        make_task(corpus).prepare()
+    assert hashed() != before
 
 
 def test_the_training_step_lowers_for_cuda(corpus):
@@ -235,7 +237,6 @@ def test_the_first_pair_is_shown_and_equal_sides_are_pointed_out(corpus, caplog)
 def test_one_file_is_enough(trained, corpus):
     task = make_task(corpus, **{"data.valid": "", "data.test": "", "data.split_seed": 7})
     shutil.copytree(trained[0].folder, task.folder)
-    (task.folder / "data.json").unlink()
     task.config.train.init_from = "the run whose vocabulary this is"
     task.prepare()
     results = task.test(trained[1], one_device)

@@ -155,14 +155,13 @@ def test_an_epoch_holds_the_pairs_that_fit_and_resumes_exactly(splits, tmp_path,
     np.testing.assert_equal(list(itertools.islice(resumed, 3)), batches[steps - 1 :])
 
 
-def test_a_run_refuses_a_corpus_that_differs_beyond_its_sample(copy, tmp_path, monkeypatch):
+def test_a_corpus_that_differs_beyond_its_sample_is_another(copy, tmp_path, monkeypatch):
     monkeypatch.setattr("relpos_jax.data.streaming.BLOCK", 100)
-    prepared(tmp_path / "run")
+    before = prepared(tmp_path / "run").fingerprints()["train"]
     info = json.loads((copy / "dataset_info.json").read_text())
     next(s for s in info["splits"] if s["name"] == "train")["shardLengths"][-1] = "150"
     (copy / "dataset_info.json").write_text(json.dumps(info))
-    with pytest.raises(InputError, match="has changed since the run"):
-        prepared(tmp_path / "run")
+    assert prepared(tmp_path / "run").fingerprints()["train"] != before
 
 
 @pytest.mark.parametrize(

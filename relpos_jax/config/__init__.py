@@ -2,7 +2,6 @@
 
 import ast
 import difflib
-import functools
 import runpy
 import traceback
 from collections.abc import Mapping
@@ -12,13 +11,15 @@ from typing import Any
 from ml_collections import ConfigDict, FieldReference
 
 from relpos_jax import models, schemes
+from relpos_jax.config import fields
+from relpos_jax.config.fields import flatten
 from relpos_jax.errors import InputError
-from relpos_jax.schemes import modules
-from relpos_jax.storage import bundled, neighbours, versioned
+from relpos_jax.runs import code, neighbours
+from relpos_jax.storage import bundled, versioned
 
 RECORD_FIELDS = (
     *("format_version", "versions", "commit", "prepared", "history"),
-    *("made_from", "vocabulary_sha256", "scores", modules.KEY),
+    *("made_from", "vocabulary_sha256", "scores", code.KEY),
 )
 """What a run's config.json holds beside the config."""
 
@@ -57,8 +58,8 @@ def defaults() -> ConfigDict:
             `learning_rate / sqrt(model.features * t)`, as in Vaswani et al. 2017. `linear` and
             `cosine` fall to 0, which they reach one step after the last.
         optimizer.warmup_steps: The rate rises linearly to its peak over these steps.
-        optimizer.weight_decay: Decoupled, and scaled by the rate. It applies to arrays with two or
-            more axes, position tables included. `adam` refuses it.
+        optimizer.weight_decay: Decoupled, and scaled by the rate. It applies to matrices and
+            position tables, T5's included, and to no bias or norm. `adam` refuses it.
         optimizer.clip_norm: The largest global norm of the gradient. 0 does not clip.
         optimizer.beta1: Adam's decay for the first moment.
         optimizer.beta2: Adam's decay for the second moment.
@@ -68,7 +69,6 @@ def defaults() -> ConfigDict:
     >>> config.position.shaw.clip = (8, 4)
     >>> config.data = {"name": "mine"}
     """
-    # Stored runs take these values for fields that they predate: never change one.
     position: dict[str, Any] = {"scheme": "shaw", "decoder_scheme": "", **schemes.default_options()}
     # One distance or a pair, so the field cannot have a single type.
     position["shaw"]["clip"] = FieldReference(position["shaw"]["clip"], field_type=object)
@@ -101,8 +101,8 @@ def defaults() -> ConfigDict:
         },
     }
     config = ConfigDict({"task": "translation", "seed": 0})
-    for name, fields in sections.items():
-        config[name] = ConfigDict(fields).lock()
+    for name, section in sections.items():
+        config[name] = ConfigDict(section).lock()
     return config
 
 
@@ -110,50 +110,55 @@ def for_task(task: str, sections: Mapping[str, Mapping[str, Any]]) -> ConfigDict
     """Returns `defaults()` with a task's name and its own sections."""
     config = defaults()
     config.task = task
-    for name, fields in sections.items():
-        config[name] = ConfigDict(fields).lock()
+    for name, section in sections.items():
+        config[name] = ConfigDict(section).lock()
     return config
 
 
-def load(source: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+def load(
+    source: str, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False
+) -> ConfigDict:
     """Returns the locked config of a file or a bundled name, with `overrides` applied.
 
-    The file is Python, or a run's config.json.
+    The file is Python, or a run's config.json. The scheme, task or problem of its own that such a
+    run names is imported only with `trust_code`.
     """
     file = find(source)
-    config = versioned.read(file, _of_run) if file.suffix == ".json" else _of_script(file)
+    if file.suffix == ".json":
+        with code.trusting(trust_code):
+            versioned.read(file, lambda record: code.load(record, with_data=True))
+        config = versioned.read(file, of_record)
+    else:
+        config = _of_script(file)
     override(config.lock(), overrides or {})
+    fields.accept(config, fields.read_by(config))
     return config
 
 
-def _of_run(record: dict[str, Any]) -> ConfigDict:
-    modules.load(record)
-    config = defaults().lock().unlock()
-    for name, value in flatten(record).items():
-        *sections, field = name.split(".")
-        if name.partition(".")[0] not in RECORD_FIELDS:
-            section = functools.reduce(_section, sections, config)
-            section[field] = _with_tuples(value)
-    config.task = record["task"]
+def consent(trust_code: bool, source: str | None = None) -> None:
+    """Applies a command's `--trust_code`, and allows the code of its `--config`, if it has one."""
+    code.trusted.set(trust_code)
+    code.allowed.set(())
+    if source:
+        code.allowed.set(code.named_by(load(source).to_dict()))
+
+
+def of_record(record: Mapping[str, Any]) -> ConfigDict:
+    """Returns the locked config in the contents of a run's config.json. It imports nothing."""
+    stored = {name: value for name, value in record.items() if name not in RECORD_FIELDS}
+    config = defaults().lock()
+    with config.unlocked(), config.ignore_type():
+        config.update(fields.with_tuples(stored), task=record["task"])
+    fields.accept(config, flatten(stored))
     return config
-
-
-def _section(config: ConfigDict, name: str) -> ConfigDict:
-    if name not in config:
-        config[name] = {}
-    return config[name]
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _of_script(file: Path) -> ConfigDict:
-    if file not in bundled.files("configs").values():
+    if not (is_bundled := file.resolve() in bundled.files("configs").values()):
         neighbours.offer(file.resolve().parent)
     try:
-        get_config = runpy.run_path(str(file)).get("get_config")
-        config = get_config() if get_config else None
+        definitions = runpy.run_path(str(file))
+        config = definitions["get_config"]() if "get_config" in definitions else None
     except ModuleNotFoundError as error:
         raise InputError(f"{file}: {error}. Install it, or put it beside that file.") from error
     except (AttributeError, KeyError, TypeError, SyntaxError) as error:
@@ -166,6 +171,9 @@ def _of_script(file: Path) -> ConfigDict:
         raise InputError(f"{file}, line {line}: {str(error.args[0]).strip()}") from error
     if not isinstance(config, ConfigDict):
         raise InputError(f"{file} must define get_config(), which returns a ConfigDict.")
+    # These two kinds of file may hold options for the schemes that a flag or a variant chooses.
+    has_choices = is_bundled or "sweep" in definitions
+    fields.accept(config, flatten(config.to_dict()) if has_choices else fields.read_by(config))
     return config
 
 
@@ -178,10 +186,10 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     (20, (8, 4))
     """
     for name, value in overrides.items():
-        fields = flatten(config.to_dict())
-        if name not in fields:
-            inside = [field for field in fields if field.startswith(f"{name}.")]
-            similar = inside or difflib.get_close_matches(name, fields)
+        known = flatten(config.to_dict())
+        if name not in known:
+            inside = [field for field in known if field.startswith(f"{name}.")]
+            similar = inside or difflib.get_close_matches(name, known)
             hint = f" Did you mean {' or '.join(similar)}?" if similar else ""
             raise InputError(f"The config has no field {name}.{hint}")
         parent, _, field = name.rpartition(".")
@@ -191,20 +199,9 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
             section[field] = _parse(value, kind) if isinstance(value, str) else value
         except (TypeError, ValueError, SyntaxError) as error:
             raise InputError(
-                f"{name} takes a value of type {kind.__name__}, like {fields[name]!r}, "
+                f"{name} takes a value of type {kind.__name__}, like {known[name]!r}, "
                 f"but got {value!r}."
             ) from error
-
-
-def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the leaves of nested dicts by dotted name."""
-    flat = {}
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            flat.update({f"{name}.{inner}": leaf for inner, leaf in flatten(value).items()})
-        else:
-            flat[name] = value
-    return flat
 
 
 def find(source: str) -> Path:

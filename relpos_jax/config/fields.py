@@ -1,0 +1,83 @@
+"""Which of a config's fields have a say in a run."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from relpos_jax.errors import InputError
+from relpos_jax.schemes.table import default_options, names_in
+
+INCIDENTAL = frozenset(
+    {
+        "train.parallel",
+        "train.accumulate",
+        "train.sequence_shards",
+        "train.log_every",
+        "model.remat",
+    }
+)
+"""The fields that change neither what a run learns nor which checkpoint it ends with."""
+
+CHANGEABLE = INCIDENTAL | {"train.steps", "train.eval_every", "train.checkpoint_every"}
+"""The fields that may differ when a run resumes."""
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the leaves of nested dicts by dotted name."""
+    flat = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update({f"{name}.{inner}": leaf for inner, leaf in flatten(value).items()})
+        else:
+            flat[name] = value
+    return flat
+
+
+def with_tuples(value: Any) -> Any:
+    """Undoes what JSON does to tuples."""
+    if isinstance(value, dict):
+        return {name: with_tuples(item) for name, item in value.items()}
+    return tuple(map(with_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def read_by(config: ConfigDict) -> dict[str, Any]:
+    """Returns all fields by dotted name, but the options of schemes that the config doesn't use."""
+    values = with_tuples(config.to_dict())
+    used = {"scheme", "decoder_scheme", *names_in(values["position"])}
+    position = {name: x for name, x in values["position"].items() if name in used}
+    return flatten(values | {"position": position})
+
+
+def identity(config: ConfigDict) -> str:
+    """A name that two configs share if, and only if, they describe the same experiment."""
+    fields = {name: x for name, x in read_by(config).items() if name not in INCIDENTAL}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def unread(config: ConfigDict) -> dict[str, Any]:
+    """Returns the options that have been set in vain: for no scheme that the config has had."""
+    usual, read = flatten({"position": default_options()}), read_by(config)
+    known = usual | vars(config).get("_accepted", {})
+    options = flatten({"position": with_tuples(config.position.to_dict())})
+    return {
+        name: value
+        for name, value in options.items()
+        if name not in read and value not in (usual.get(name, value), known.get(name))
+    }
+
+
+def accept(config: ConfigDict, names: Iterable[str]) -> None:
+    """Lets these fields keep their values whatever the scheme, as when a flag swaps a file's."""
+    values = flatten(with_tuples(config.to_dict()))
+    vars(config).setdefault("_accepted", {}).update({name: values[name] for name in names})
+
+
+def refuse(options: Mapping[str, Any], readers: str) -> None:
+    for name, value in options.items():
+        raise InputError(
+            f"{name} is {value!r}, but {readers} does not use {name.split('.')[1]}, so that would "
+            "change nothing. Add it to position.scheme, or leave the option out."
+        )

@@ -1,0 +1,43 @@
+"""What a reader of any task's scores has to know, for results.json, the summary and the report."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from relpos_jax.runs import examples, provenance
+from relpos_jax.tasks.base import Task
+
+
+def of(task: Task, folder: epath.Path, scores: dict[str, Any]) -> dict[str, Any]:
+    """Returns the entries of results.json, for a task that has read its test data."""
+    trained_on, test = examples.read(folder), task.sources.get("test")
+    if trained_on is None and "train" in task.sources:
+        trained_on = task.sources["train"].examples
+    count = None
+    if trained_on is not None and test and test.examples is not None:
+        count = int(np.isin(test.examples, trained_on).sum())
+    found: dict[str, Any] = {"test_in_training": count, "caveats": []}
+    if ":" in task.config.task:  # So that a report need not import it.
+        numbers = [name for name, x in scores.items() if isinstance(x, Real)]
+        metric = task.main_metric(numbers)
+        facts = repr(task.scored_on(scores, metric or ""))
+        found["compared_by"] = {"metric": metric, **provenance.fingerprint([facts], "scored_on")}
+    return found
+
+
+def sentences(results: Mapping[str, Any]) -> list[str]:
+    """Returns all that the results say against their own scores."""
+    lines, made_from = list(results.get("caveats", [])), results.get(provenance.KEY, {})
+    if count := results.get("test_in_training"):
+        lines.append(f"Test examples that also occur in training: {count:,}.")
+    if steps := results.get("rescheduled_at"):
+        lines.append(
+            f"Not the scores of one unbroken run: train.steps changed at step {steps[-1]}, "
+            "while the rate was decaying. For those, use another --workdir."
+        )
+    if parts := provenance.mixed(made_from):
+        lines.append(f"Made with several versions of {provenance.describe(parts, made_from)}.")
+    return lines
