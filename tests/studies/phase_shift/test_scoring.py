@@ -127,13 +127,13 @@ def test_globality_is_the_literal_sum(load, family):
         assert row["layers"][-1]["stack"] == "decoder"
 
 
-def test_all_shifts_and_batches_share_one_compilation(load, caplog):
-    model, texts = load("gpt2"), sentences(700)
-    scorer(model, [0]).score(texts[:3])
-    own = scorer(model)
+def test_all_shifts_and_batches_share_one_compilation(tmp_path, caplog):
+    # No other test has compiled a model with this table.
+    model = pretrained.load(tiny.write(tmp_path, "gpt2", n_positions=77))
+    own, texts = scorer(model), sentences(700)
     with jax.log_compiles():
         scores = own.score(texts)
-    assert "Compiling " not in caplog.text
+    assert caplog.text.count("Compiling ") == 2  # the stack, and the logits that are read
     literally = expected(model, texts[::70])
     np.testing.assert_allclose(scores.log_probability[:, ::70], literally, atol=2e-4)
 
