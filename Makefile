@@ -2,6 +2,8 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BIN := .venv/bin
+# pip compiles no module ahead of time, so Python must keep those that it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: quickstart test test-slow test-installs lint docs reference install
 
@@ -14,8 +16,14 @@ test: install
 test-slow: install
 	$(BIN)/python -m pytest -m slow $(PYTEST_FLAGS)
 
-test-installs: install
-	$(BIN)/python .ci/installs.py
+test-installs: .venv-uv/installed
+	.venv-uv/bin/python .ci/installs.py
+
+# uv installs in seconds what takes pip a minute. The checks use it for their extra environments.
+.venv-uv/installed:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet --disable-pip-version-check uv==0.14.0 packaging
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
@@ -43,5 +51,5 @@ install: .venv/installed
 .venv/installed: requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements.txt -e .
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -r requirements.txt -e .
 	touch $@

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+UV = Path(sys.executable).with_name("uv")
 OLDEST = tuple(map(int, PROJECT["requires-python"].removeprefix(">=").split(".")))
 _ASK = (
     "import ensurepip, sys; v = sys.version_info; assert v.releaselevel == 'final'; print(*v[:2])"
@@ -44,7 +45,7 @@ def lower_bounds() -> list[str]:
     ]
 
 
-def works(python: Path, requirements: list[str]) -> bool:
+def works(python: Path, installer: str, requirements: list[str]) -> bool:
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with tempfile.TemporaryDirectory() as folder:
         environment |= {
@@ -53,9 +54,18 @@ def works(python: Path, requirements: list[str]) -> bool:
             "NO_GCE_CHECK": "true",
         }
         own = f"{folder}/venv/bin/python"
+        installs: dict[str, list[list[str | Path]]] = {
+            "pip": [
+                [python, "-m", "venv", "venv"],
+                [own, "-m", "pip", "install", "--quiet", "--no-compile", *requirements],
+            ],
+            "uv": [
+                [UV, "venv", "--quiet", "--python", python, "venv"],
+                [UV, "pip", "install", "--quiet", "--python", own, *requirements],
+            ],
+        }
         commands: list[list[str | Path]] = [
-            [python, "-m", "venv", "venv"],
-            [own, "-m", "pip", "install", "--quiet", "--no-compile", *requirements],
+            *installs[installer],
             [own, "-P", ROOT / ".ci/smoke.py"],
         ]
         return all(subprocess.call(x, cwd=folder, env=environment) == 0 for x in commands)
@@ -65,20 +75,20 @@ def main() -> None:
     found = pythons()
     if OLDEST not in found:
         sys.exit(f"Python {OLDEST[0]}.{OLDEST[1]} is needed, on PATH or in pyenv. Install it.")
+    cases = [(OLDEST, "uv", "the lowest", lower_bounds()), (OLDEST, "pip", "pip's choice of", [])]
     if max(found) == OLDEST:
         print("No newer Python is on PATH or in pyenv, so only the oldest supported one is tried.")
-    cases = [(OLDEST, "the lowest", lower_bounds())]
-    cases += [(version, "pip's choice of", []) for version in sorted({OLDEST, max(found)})]
+    else:
+        cases.append((max(found), "uv", "the newest", []))
 
     failed = []
     with tempfile.TemporaryDirectory() as folder:
-        build = ["wheel", "--quiet", "--no-deps", "--wheel-dir", folder, str(ROOT)]
-        subprocess.run([sys.executable, "-m", "pip", *build], check=True)
+        subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", folder, ROOT], check=True)
         (wheel,) = Path(folder).glob("*.whl")
-        for version, kind, pins in cases:
+        for version, installer, kind, pins in cases:
             name, start = f"Python {version[0]}.{version[1]} with {kind} versions", time.monotonic()
             print(f"Trying {name}.", flush=True)
-            if not works(found[version], [str(wheel), *pins]):
+            if not works(found[version], installer, [str(wheel), *pins]):
                 failed.append(name)
             print(f"That took {time.monotonic() - start:.0f} s.", flush=True)
     if failed:

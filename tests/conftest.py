@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import runpy
 import signal
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 pytest_plugins = ["tests.accelerator", "tests.compiling"]
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests/startup"
 IN_CI = os.environ.get("CI") == "true"
 
 os.environ.update(
@@ -19,8 +21,11 @@ os.environ.update(
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     # Keep google-auth and TFDS from asking a cloud metadata server who we are.
     NO_GCE_CHECK="true",
-    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    # Each core has a worker already, so the threads of BLAS and PyTorch would only spin.
+    OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), str(STARTUP), os.getenv("PYTHONPATH")])),
 )
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 if os.environ.get("RELPOS_TEST_PLATFORM") != "tpu":
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # Likewise libtpu, which must ask only on a real TPU.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(ROOT / ".pytest_cache" / "xla"))

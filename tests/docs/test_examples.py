@@ -1,5 +1,6 @@
 """Runs the Python examples of the README and the docs, each page as one script."""
 
+import os
 import re
 import subprocess
 import sys
@@ -56,7 +57,8 @@ def pages():
         text, name = path.read_text(encoding="utf-8"), str(path.relative_to(ROOT))
         if script(text):
             yield case(text, name)
-        if (rest := without_libtpu(text)) != text and "```python" in rest:
+        rest = text if os.environ.get("RELPOS_LIBTPU") else without_libtpu(text)
+        if rest != text and "```python" in rest:
             yield case(rest, f"{name}-without-libtpu")
 
 

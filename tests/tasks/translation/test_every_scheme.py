@@ -13,8 +13,13 @@ from relpos_jax.errors import InputError
 from relpos_jax.schemes import SCHEMES
 from tests.tasks.translation.toy import PAIRS, configure
 
-# Compiling is what takes time, so some share a run, as a sum.
-SHARED = ["inkling+window+log_scale+deberta+fire+forgetting", "grid+axial_rope"]
+# A model's cost is in tracing and compiling it, so the schemes share a few, as sums.
+SHARED = [
+    "inkling+window+log_scale+deberta+fire+forgetting",
+    "grid+axial_rope",
+    "learned+shape+shaw+t5+alibi",
+    "sinusoidal+random+xl+rope",
+]
 NAMES = SHARED + [
     name if scheme.stands_alone else f"sinusoidal+{name}"
     for name, scheme in SCHEMES.items()
@@ -40,9 +45,9 @@ def translate(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [NAMES[::2], NAMES[1::2]], ids=",".join)
-def test_a_new_process_translates_as_the_trainer_did(tmp_path, names):
-    folders = [tmp_path / name for name in names]
+@pytest.mark.first
+def test_a_new_process_translates_as_the_trainer_did(tmp_path):
+    folders = [tmp_path / name for name in NAMES]
     in_new_process(train, folders)
     outputs = [json.loads(line) for line in in_new_process(translate, folders).splitlines()]
     for folder, greedy, beam in zip(folders, outputs[::2], outputs[1::2], strict=True):
