@@ -2,6 +2,7 @@
 
 from relpos_jax.models.architecture import Architecture, default_options
 from relpos_jax.models.beam import beam_search
+from relpos_jax.models.conventions import Conventions
 from relpos_jax.models.loss import cross_entropy
 from relpos_jax.models.sampling import generate
 from relpos_jax.models.sequence import SEQUENCE_AXIS
@@ -12,6 +13,7 @@ from relpos_jax.models.transformers import Decoder, Encoder, EncoderDecoder
 __all__ = [
     "SEQUENCE_AXIS",
     "Architecture",
+    "Conventions",
     "Decoder",
     "Encoder",
     "EncoderDecoder",

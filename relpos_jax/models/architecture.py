@@ -25,8 +25,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 ADJUSTABLE = ("dropout", "attention_dropout", "dtype", "remat", "implementation")
 """The options that leave the weights' meaning alone."""
 
-_CONVENTIONS = ("rms_norm", "gated_mlp", "biases", "tied")
-
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
@@ -35,7 +33,7 @@ class Architecture:
     Attributes:
         vocab_size: How many token ids there are.
         position: The scheme.
-        conventions: The details of an imported model.
+        conventions: The finer details, in which published families of models differ.
         decoder_position: The scheme of an encoder-decoder's decoder, if it has its own.
         features, mlp_features: The widths of the model and of its feed-forward layers.
         num_heads: Heads of the queries.
@@ -79,10 +77,10 @@ class Architecture:
     dtype: str = "float32"
     remat: bool = False
     implementation: str = "auto"
-    rms_norm: bool | None = None
-    gated_mlp: bool | None = None
-    biases: bool | None = None
-    tied: bool | None = None
+    rms_norm: bool = False
+    gated_mlp: bool = False
+    biases: bool = True
+    tied: bool = True
 
     def __post_init__(self) -> None:
         _check_scheme("position", self.position)
@@ -98,8 +96,6 @@ class Architecture:
                 )
         if not isinstance(self.conventions, Conventions):
             raise InputError(f"conventions is {self.conventions!r}; give sizes by keyword.")
-        given = {x: getattr(self, x) for x in _CONVENTIONS if getattr(self, x) is not None}
-        object.__setattr__(self, "conventions", dataclasses.replace(self.conventions, **given))
         if not self.conventions.head_dim:
             positioning.head_dim("features", self.features, self.num_heads)
         positioning.kv_heads(self.num_heads, self.num_kv_heads)
@@ -108,7 +104,7 @@ class Architecture:
         checks.rate("dropout", self.dropout)
         checks.rate("attention_dropout", self.attention_dropout)
         checks.choice("dtype", self.dtype, ("float32", "bfloat16"))
-        checks.flags(self, "remat")
+        checks.flags(self, "remat", "rms_norm", "gated_mlp", "biases", "tied")
         checks.choice("implementation", self.implementation, IMPLEMENTATIONS)
 
     @property

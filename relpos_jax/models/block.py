@@ -40,11 +40,11 @@ class Source(struct.PyTreeNode):
 def dense(
     arch: Architecture, *features: int, num_axes: int = 1, bias: bool | None = None
 ) -> Linear:
-    return Linear(features, num_axes, arch.conventions.biases if bias is None else bias, arch.dtype)
+    return Linear(features, num_axes, arch.biases if bias is None else bias, arch.dtype)
 
 
 def norm(arch: Architecture) -> nn.Module:
-    kind = nn.RMSNorm if arch.conventions.rms_norm else nn.LayerNorm
+    kind = nn.RMSNorm if arch.rms_norm else nn.LayerNorm
     return kind(epsilon=arch.conventions.norm_epsilon, dtype=arch.dtype)
 
 
@@ -193,4 +193,4 @@ class Block(nn.Module):
     def mlp(self, x: Hidden) -> Hidden:
         """The feed-forward layer, without its norm."""
         y = ACTIVATIONS[self.arch.activation](self.mlp_in(x))
-        return self.mlp_out(y * self.mlp_linear(x) if self.arch.conventions.gated_mlp else y)
+        return self.mlp_out(y * self.mlp_linear(x) if self.arch.gated_mlp else y)

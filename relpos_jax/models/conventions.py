@@ -7,50 +7,56 @@ from relpos_jax.errors import checks
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """The defaults are those of a model trained here. `relpos_jax.pretrained` sets the others."""
+    """The defaults are those of a model trained here. `rp.pretrained.load` sets the others.
+
+    Attributes:
+        norm_epsilon: Is added to the variance in every norm.
+        qkv_bias, out_bias: Whether the projections before attention, and the one after it, have a
+            bias. None follows the architecture's `biases`.
+        head_dim: The width of a head, if it is not features / num_heads.
+        scale_attention: Whether the products of queries and keys are divided by sqrt(head_dim).
+        scaled_terms: They are also divided by the root of this, as DeBERTa's three products are.
+        query_key_norm: A norm of each head's query and key, before any rotation.
+        parallel_mlp: Whether the feed-forward layer reads the layer's input, and not attention's
+            output.
+        convolution_width, convolution_activation: Of a convolution that runs beside the first
+            layer, as in DeBERTa-v2. A width of 0 means none.
+        scale_embedding: Whether token embeddings are multiplied by sqrt(features).
+        embedding_features: The width of the token table, if it is projected to `features` and back.
+        token_types: The rows of a table for `Tokens.type_ids`, as in BERT.
+        embedding_norm: A norm of the sum of all embeddings.
+        logits: False for an encoder that came without a head, and so refuses to give logits.
+        output_transform: A projection, the activation and a norm before the logits.
+        scale_output: Whether the logits are divided by sqrt(features).
+        output_bias: Whether the logits have a bias.
+
+    >>> from relpos_jax import RoPE, models
+    >>> models.Architecture(100, RoPE(), Conventions(head_dim=128), features=256).head_dim
+    128
+    """
 
     # In a layer.
     norm_epsilon: float = 1e-6
-    rms_norm: bool = False
-    """Norms that neither centre nor shift."""
-    biases: bool = True
-    """Whether the projections of attention and of the feed-forward layer have a bias."""
     qkv_bias: bool | None = None
     out_bias: bool | None = None
-    """These two override `biases` for the projections before attention, and the one after it."""
     head_dim: int | None = None
-    """If not features / num_heads."""
     scale_attention: bool = True
-    """Whether the products of queries and keys are divided by sqrt(head_dim)."""
     scaled_terms: int = 1
-    """They are also divided by the root of this, as DeBERTa's three products are."""
     query_key_norm: bool = False
-    """A norm of each head's query and key, before any rotation."""
-    gated_mlp: bool = False
-    """Whether the activation is multiplied by a second projection."""
     parallel_mlp: bool = False
-    """Whether the feed-forward layer reads the layer's input, and not attention's output."""
     convolution_width: int = 0
-    """Of a convolution that runs beside the first layer, as in DeBERTa-v2."""
     convolution_activation: str = "tanh"
 
     # At the input.
     scale_embedding: bool = True
-    """Whether token embeddings are multiplied by sqrt(features)."""
     embedding_features: int | None = None
-    """The width of the token table, if it is projected to `features` and back."""
     token_types: int = 0
     embedding_norm: bool = False
-    """A norm of the sum of all embeddings."""
 
     # At the output.
     logits: bool = True
     output_transform: bool = False
-    """A projection, the activation and a norm before the logits."""
     scale_output: bool = False
-    """Whether the logits are divided by sqrt(features)."""
-    tied: bool = True
-    """Whether the logits use the inputs' table."""
     output_bias: bool = False
 
     def __post_init__(self) -> None:

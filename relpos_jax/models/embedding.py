@@ -25,9 +25,7 @@ class Embedding(nn.Module):
         normal = nn.initializers.normal(shape[1] ** -0.5)
         self.table = self.param("table", normal, shape, jnp.float32)
         self.output_table = (
-            self.table
-            if conventions.tied
-            else self.param("output_table", normal, shape, jnp.float32)
+            self.table if arch.tied else self.param("output_table", normal, shape, jnp.float32)
         )
         self.types = jnp.zeros((1, arch.features), jnp.float32)
         if conventions.token_types:

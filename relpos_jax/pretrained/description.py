@@ -7,8 +7,7 @@ from etils import epath
 
 from relpos_jax import schemes
 from relpos_jax.errors import InputError
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.model import Model
 from relpos_jax.pretrained.tokenizer import CODECS, Tokenizer
 from relpos_jax.runs import code

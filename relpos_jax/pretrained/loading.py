@@ -53,8 +53,7 @@ def load(source: epath.PathLike, *, dtype: str = "float32", trust_code: bool = F
         if tied := config.get("tie_word_embeddings", True):
             arrays = weights.with_input_table(family, arrays)
         tied = weights.shares_table(family, arrays) and tied
-        conventions = dataclasses.replace(arch.conventions, tied=tied)
-        arch = dataclasses.replace(arch, conventions=conventions, dtype=dtype)
+        arch = dataclasses.replace(arch, tied=tied, dtype=dtype)
         if family.kind == "masked" and not weights.has_head(family, arch, arrays):
             arch = _without_head(arch)
         params = weights.convert(family, arch, arrays, dtype)
@@ -89,9 +88,9 @@ def _family(config: dict[str, Any]) -> Family:
 
 
 def _without_head(arch: Architecture) -> Architecture:
-    off = dict.fromkeys(("logits", "output_transform", "output_bias"), False)
-    conventions = dataclasses.replace(arch.conventions, tied=True, **off)
-    return dataclasses.replace(arch, conventions=conventions)
+    off: dict[str, Any] = dict.fromkeys(("logits", "output_transform", "output_bias"), False)
+    conventions = dataclasses.replace(arch.conventions, **off)
+    return dataclasses.replace(arch, conventions=conventions, tied=True)
 
 
 def _train_length(config: Config, arch: Architecture) -> int | None:

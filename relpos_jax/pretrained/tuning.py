@@ -63,7 +63,7 @@ class Tuning:
             self._loaded = load(options.model)
         arch = self._model.arch
         for name, default in models.default_options().items():
-            actual = getattr(arch.conventions, name, getattr(arch, name))
+            actual = getattr(arch, name)
             if (value := self._config.model[name]) not in (default, actual):
                 raise InputError(
                     f"model.{name} is {value!r}, but {options.model} has "

@@ -14,7 +14,6 @@ Beside = Callable[[str], Values]
 
 # Format 1 is that of releases 1 and 2. These are the fields that release 1 lacked.
 _ADDED_BY_RELEASE_2: Values = {
-    "model": {"biases": None, "gated_mlp": None, "rms_norm": None, "tied": None},
     "train": {"init_from": "", "sequence_shards": 1},
     "translation": {"data": {"source_column": "", "target_column": "", "split_seed": 0}},
     "algorithmic": {
@@ -22,6 +21,8 @@ _ADDED_BY_RELEASE_2: Values = {
         "evaluation": {"stop_at_error": False},
     },
 }
+# Release 1 lacked these too, and release 2 had None for them.
+_MODEL_FLAGS: Values = {"biases": True, "gated_mlp": False, "rms_norm": False, "tied": True}
 _ADDED_OPTIONS: Values = {
     "rope": {"clip": None, "proportion": 1.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
 }
@@ -58,9 +59,10 @@ STEPS = (v1_to_v2,)
 
 
 def _config(record: Values, data: Values) -> Values:
-    shared = {name: _ADDED_BY_RELEASE_2[name] for name in ("model", "train")}
+    shared = {"model": {}, "train": _ADDED_BY_RELEASE_2["train"]}
     record = _filled(record, shared | _ADDED_BY_RELEASE_2.get(record["task"], {}))
     record = _filled(record, {"vocabulary_sha256": {}, "scores": []})
+    record["model"] |= {k: x for k, x in _MODEL_FLAGS.items() if record["model"].get(k) is None}
     if record["model"]["implementation"] == "pallas_gpu":
         record["model"]["implementation"] = "auto"
     if record.get("prepared"):
@@ -117,8 +119,10 @@ def _description(model: Values) -> Values:
     """model.json, which describes the model that a run started from."""
     arch = model["architecture"]
     position = _position(arch["position"])
+    conventions = {"logits": True} | arch["conventions"]
+    flags = {name: conventions.pop(name) for name in _MODEL_FLAGS}
     return model | {
-        "architecture": arch | {"position": position},
+        "architecture": arch | flags | {"position": position, "conventions": conventions},
         "scheme_modules": _own_schemes(model, position),
         "train_length": model.get("train_length"),
     }

@@ -176,7 +176,7 @@ def test_a_config_can_choose_llamas_layers(folders, tmp_path):
 def test_a_description_without_a_training_length_takes_that_of_the_table(folders, tmp_path):
     description.write(pretrained.load(folders("gpt2")), epath.Path(tmp_path))
     stored = json.loads((tmp_path / description.FILE).read_text())
-    del stored["train_length"]
+    stored["train_length"] = None
     (tmp_path / description.FILE).write_text(json.dumps(stored))
     assert description.read(epath.Path(tmp_path)).train_length == 64
 
@@ -184,5 +184,5 @@ def test_a_description_without_a_training_length_takes_that_of_the_table(folders
 def test_fine_tuning_may_name_what_the_model_has(folders, tmp_path):
     changes = {"pretrained.fade_steps": 0, "model.rms_norm": True}
     make_task(tmp_path, folders("llama"), **changes).prepare()
-    with pytest.raises(InputError, match=r"model\.tied is True, but .* has False"):
-        make_task(tmp_path, folders("llama"), **changes, **{"model.tied": True}).prepare()
+    with pytest.raises(InputError, match=r"model\.num_layers is 3, but .* has 2"):
+        make_task(tmp_path, folders("llama"), **changes, **{"model.num_layers": 3}).prepare()

@@ -1,7 +1,6 @@
 """BART (Lewis et al. 2020)."""
 
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.families.base import Config, Family, Stored, attention, layers
 from relpos_jax.pretrained.families.bert import ROBERTA
 from relpos_jax.schemes import Learned

@@ -1,7 +1,6 @@
 """BERT (Devlin et al. 2019) and RoBERTa (Liu et al. 2019), with their masked-language heads."""
 
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.families.base import Config, Family, Stored, attention, layers
 from relpos_jax.schemes import Learned
 

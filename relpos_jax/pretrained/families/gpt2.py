@@ -1,7 +1,6 @@
 """GPT-2 (Radford et al. 2019)."""
 
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.families.base import Config, Family, Stored, layers, packed
 from relpos_jax.schemes import Learned
 

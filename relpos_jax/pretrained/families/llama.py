@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relpos_jax.errors import InputError, checks
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.families import rotation
 from relpos_jax.pretrained.families.base import Config, Family, attention, layers
 from relpos_jax.schemes import NoPE, PerLayer, Scheme, Window
@@ -23,11 +22,8 @@ def _architecture(
         position,
         Conventions(
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            rms_norm=True,
             head_dim=config.get("head_dim"),
-            gated_mlp=True,
             scale_embedding=False,
-            biases=biases,
             **conventions,
         ),
         features=config.size("hidden_size"),
@@ -36,6 +32,9 @@ def _architecture(
         num_layers=config.size("num_hidden_layers"),
         mlp_features=config.size("intermediate_size"),
         activation=config.activation("hidden_act", "silu"),
+        rms_norm=True,
+        gated_mlp=True,
+        biases=biases,
         dropout=0.0,
         attention_dropout=config.get("attention_dropout") or 0.0,
     )

@@ -1,7 +1,6 @@
 """GPT-NeoX (Black et al. 2022) and Pythia, and BLOOM (Le Scao et al. 2022), which is much alike."""
 
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.families import rotation
 from relpos_jax.pretrained.families.base import Config, Family, Stored, layers, packed
 from relpos_jax.schemes import ALiBi

@@ -1,7 +1,6 @@
 """OPT (Zhang et al. 2022)."""
 
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.families.base import Config, Family, Stored, attention, layers
 from relpos_jax.schemes import Learned
 
@@ -11,7 +10,6 @@ def _architecture(config: Config) -> Architecture:
     features, narrow = config.size("hidden_size"), config.get("word_embed_proj_dim")
     conventions = Conventions(
         norm_epsilon=1e-5,
-        biases=config.get("enable_bias", True),
         scale_embedding=False,
         embedding_features=None if narrow == features else narrow,
     )
@@ -23,6 +21,7 @@ def _architecture(config: Config) -> Architecture:
         num_heads=config.size("num_attention_heads"),
         num_layers=config.size("num_hidden_layers"),
         mlp_features=config.size("ffn_dim"),
+        biases=config.get("enable_bias", True),
         activation=config.activation("activation_function", "relu"),
         norm="pre" if config.get("do_layer_norm_before", True) else "post",
         dropout=config.get("dropout", 0.1),

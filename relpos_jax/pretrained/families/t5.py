@@ -1,8 +1,7 @@
 """T5 (Raffel et al. 2020), with the gated form of T5 1.1 and Flan-T5."""
 
 from relpos_jax.errors import checks
-from relpos_jax.models import Architecture
-from relpos_jax.models.conventions import Conventions
+from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.families.base import Config, Family, Stored, attention, layers
 from relpos_jax.schemes import T5Bias
 
@@ -20,11 +19,8 @@ def _architecture(config: Config) -> Architecture:
     named = config.activation("dense_act_fn", "relu") if "dense_act_fn" in config else None
     conventions = Conventions(
         norm_epsilon=config.get("layer_norm_epsilon", 1e-6),
-        rms_norm=True,
-        biases=False,
         head_dim=config.size("d_kv"),
         scale_attention=False,
-        gated_mlp=config.get("is_gated_act", mlp.startswith("gated")),
         scale_embedding=False,
         scale_output=config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)),
     )
@@ -42,6 +38,9 @@ def _architecture(config: Config) -> Architecture:
         mlp_features=config.size("d_ff"),
         activation=named or _ACTIVATIONS[mlp],
         norm="pre",
+        rms_norm=True,
+        biases=False,
+        gated_mlp=config.get("is_gated_act", mlp.startswith("gated")),
         dropout=config.get("dropout_rate", 0.1),
         attention_dropout=config.get("dropout_rate", 0.1),
     )
