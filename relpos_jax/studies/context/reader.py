@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from etils import epath
 
 from relpos_jax import models, pretrained
 from relpos_jax.errors import RunError
+from relpos_jax.runs import provenance, software
 from relpos_jax.storage import atomic
 
 # All the logits of a long input would take more memory than the model.
@@ -36,9 +38,10 @@ class Scores(NamedTuple):
 class Reader:
     """Stores each pass in `folder`, under a hash of all that decides its scores."""
 
-    def __init__(self, model: pretrained.Model, folder: Path, code: str) -> None:
-        self._folder, self._hash = folder, hashlib.sha256(code.encode())
-        for weights in jax.tree.leaves(model.params):
+    def __init__(self, model: pretrained.Model, folder: Path) -> None:
+        self._folder, self._hash = folder, hashlib.sha256(_code(model).encode())
+        for name, weights in jax.tree.leaves_with_path(model.params):
+            self._hash.update(repr((name, weights.shape, weights.dtype)).encode())
             self._hash.update(np.ravel(weights).view(np.uint8).data)
 
     def path(self, job: Job) -> Path:
@@ -53,6 +56,13 @@ class Reader:
             atomic.write(epath.Path(path), file.getvalue())
         with np.load(path) as stored:
             return Scores(**stored)
+
+
+def _code(model: pretrained.Model) -> str:
+    """Identifies what computes a pass. A scheme whose source is unknown matches no other call's."""
+    own = (provenance.of_code(type(part)) for part in model.arch.position.parts)
+    sources = [x["sha256"] or uuid.uuid4().hex for x in (provenance.package(), *own) if x]
+    return repr([sources, software.describe()["versions"], jax.devices()[0].device_kind])
 
 
 def _measure(job: Job) -> Scores:

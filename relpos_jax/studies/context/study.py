@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import tqdm
 
@@ -79,7 +78,7 @@ def measure(source: str, text: str | None, settings: Settings, scratch: Path) ->
         {"method": method, "length": length, "scheme": repr(variant.arch.position)}
         for (method, length), variant in variants.items()
     ]
-    reader = Reader(model, scratch, repr([software.describe(), jax.default_backend()]))
+    reader = Reader(model, scratch)
     _run(reader, [job for cell in of_losses + of_keys for job in cell.passes])
     edges = _edges(settings.lengths, model.train_length)
     return results | {

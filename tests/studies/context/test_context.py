@@ -1,7 +1,9 @@
+import dataclasses
 import json
 import re
 import runpy
 import sys
+import types
 
 import jax
 import numpy as np
@@ -12,6 +14,7 @@ from scipy.special import log_softmax
 from relpos_jax import models, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from relpos_jax.runs import provenance
 from relpos_jax.storage import bundled
 from relpos_jax.studies.context import passkeys, reader, study, texts
 from tests.pretrained import hub, tiny
@@ -112,6 +115,39 @@ def test_an_interrupted_call_carries_on_and_line_ends_do_not_matter(
     assert run(line) == resumed
 
 
+OWN = """
+import relpos_jax as rp
+
+class Own(rp.Scheme):
+    name, slope = "own", {}
+
+    def __repr__(self):
+        return "Own()"
+"""
+
+
+def test_a_pass_is_not_taken_up_by_other_code_or_other_weights(tmp_path, monkeypatch):
+    model = pretrained.load(tiny.write(tmp_path, "llama"))
+
+    def stored_as(model):
+        return reader.Reader(model, tmp_path).path(reader.Job(model, np.arange(5), 4))
+
+    def with_own_scheme(slope):
+        (file := tmp_path / "own.py").write_text(OWN.format(slope))
+        monkeypatch.setitem(sys.modules, "own", module := types.ModuleType("own"))
+        module.__file__ = str(file)
+        exec(file.read_text(), vars(module))
+        return model.replace(arch=dataclasses.replace(model.arch, position=module.Own()))
+
+    one, again, two = (stored_as(with_own_scheme(slope)) for slope in (1, 1, 2))
+    assert one == again != two
+    first = stored_as(model)
+    assert first == stored_as(jax.tree.map(np.array, model))
+    assert first != stored_as(jax.tree.map(np.negative, model))
+    monkeypatch.setattr(provenance, "package", lambda: {"file": "relpos_jax", "sha256": "other"})
+    assert first != stored_as(model)
+
+
 def test_every_window_opens_with_the_start_token(tmp_path):
     model = pretrained.load(tiny.write(tmp_path, "opt")).replace(train_length=4)
     (tmp_path / "text").write_text("abcdefghijklmn")
@@ -166,7 +202,7 @@ def test_clipping_extends_pythia_as_an_independent_implementation_found(data_dir
         (model, [3.5106, 5.3523]),
         (pretrained.extend(model, clip=1024), [3.5145, 3.7755]),
     ]:
-        scores = reader.Reader(model, tmp_path, "").score(reader.Job(variant, ids, 4096))
+        scores = reader.Reader(model, tmp_path).score(reader.Job(variant, ids, 4096))
         np.testing.assert_allclose(scores.losses.reshape(2, -1).mean(1), expected, atol=0.005)
 
 
