@@ -12,6 +12,9 @@ from .schemes import FIRE as FIRE
 from .schemes import SHAPE as SHAPE
 from .schemes import ALiBi as ALiBi
 from .schemes import AxialRoPE as AxialRoPE
+from .schemes import Chunks as Chunks
+from .schemes import CoPE as CoPE
+from .schemes import Crowding as Crowding
 from .schemes import DeBERTa as DeBERTa
 from .schemes import Forgetting as Forgetting
 from .schemes import Graph as Graph
@@ -22,11 +25,15 @@ from .schemes import LogScale as LogScale
 from .schemes import NoPE as NoPE
 from .schemes import OffsetBias as OffsetBias
 from .schemes import PerLayer as PerLayer
+from .schemes import PoPE as PoPE
 from .schemes import RandomPositions as RandomPositions
 from .schemes import RoPE as RoPE
 from .schemes import Scheme as Scheme
 from .schemes import Shaw as Shaw
+from .schemes import Sink as Sink
 from .schemes import Sinusoidal as Sinusoidal
+from .schemes import SoftCap as SoftCap
+from .schemes import StickBreaking as StickBreaking
 from .schemes import T5Bias as T5Bias
 from .schemes import Times as Times
 from .schemes import TransformerXL as TransformerXL

@@ -52,12 +52,14 @@ def check_scheme(
     with _property(scheme, "a model can be built"):
         whole = scheme if any(part.stands_alone for part in scheme.parts) else scheme + NoPE()
         arch = Architecture(_VOCABULARY, whole, num_layers=depth, implementation="dense", **sizes)
-        decoder, encoder = _Trial(Decoder, arch), _Trial(Encoder, arch)
+        is_causal = any(part.needs_causal for part in scheme.parts)
+        trials = [_Trial(kind, arch) for kind in ([Decoder] if is_causal else [Decoder, Encoder])]
+    decoder = trials[0]
     length = min(length, scheme.length_limit or length)
 
     with _property(scheme, "cached equals full"):
         _close(decoder.in_steps(), decoder.alone(0, _SHORT))
-    for trial in (decoder, encoder):
+    for trial in trials:
         alone = trial.alone(0, _FIRST), trial.alone(_FIRST, _SHORT)
         with _property(scheme, "packed equals alone"):
             _close(trial.with_segments(1, 2), np.hstack(alone))
@@ -69,8 +71,12 @@ def check_scheme(
             assert all(np.isfinite(x).all() for x in jax.tree.leaves(dense)), "one is not"
         with _property(scheme, "the back ends agree"):
             _close(trial.with_gradients(length, implementation="blockwise"), dense, 1e-3)
+    if any(part.needs_key for part in scheme.parts):
+        with _property(scheme, "the back ends agree in training"):
+            drawn = functools.partial(trials[-1].with_gradients, length, jax.random.key(0))
+            _close(drawn(implementation="blockwise"), drawn(), 1e-3)
     with _property(scheme, "bfloat16 holds"):
-        narrow = encoder.alone(0, length, dtype="bfloat16")
+        narrow = trials[-1].alone(0, length, dtype="bfloat16")
         assert (error := np.abs(narrow - dense[1]).mean(-1).max()) < 0.1, f"off by {error:.2g}"
     with _property(scheme, "the back ends agree"), contextlib.suppress(InputError):
         # The kernel refuses what it cannot do.
@@ -89,7 +95,12 @@ class _Trial:
     def _text(self, start: int, stop: int) -> Tokens:
         slots = np.arange(start, stop)
         ids = np.random.default_rng(0).integers(0, _VOCABULARY, stop)[None, start:]
-        return Tokens(jnp.asarray(ids), edges=_edges(self._arch.position, slots, slots))
+        # With segment ids, a scheme for grids takes any length.
+        return Tokens(
+            jnp.asarray(ids),
+            jnp.ones(ids.shape, jnp.int32),
+            edges=_edges(self._arch.position, slots, slots),
+        )
 
     def _model(self, **changes: Any) -> Decoder | Encoder:
         return self._kind(dataclasses.replace(self._arch, **changes))
@@ -114,9 +125,9 @@ class _Trial:
             logits.append(new)
         return np.hstack(logits)
 
-    def with_gradients(self, length: int, **changes: Any) -> tuple[Any, jax.Array]:
+    def with_gradients(self, length: int, key: Any = None, **changes: Any) -> tuple[Any, jax.Array]:
         def loss(variables: Any, tokens: Tokens) -> tuple[jax.Array, jax.Array]:
-            out: Any = self._model(**changes).apply(variables, tokens)
+            out: Any = self._model(**changes).apply(variables, tokens, key)
             return jnp.sin(out).mean(-1).sum() / length**0.5, out
 
         return jax.jit(jax.grad(loss, has_aux=True))(self._variables, self._text(0, length))
@@ -136,6 +147,7 @@ def _check_shift_invariant(part: Scheme, num_heads: int, head_dim: int) -> None:
     )
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, _SHORT, num_heads, head_dim), "f")
     options: dict[str, Any] = {"kv_inputs": v[:, :, 0], "edges": _edges(part, slots, slots)}
+    options["causal"] = part.needs_causal
     attend = jax.jit(lambda at: attention(q, k, v, part, params, kv_positions=at, **options))
     for shift in (3, 1000):
         _close(attend(slots[None] + shift), attend(slots[None]))

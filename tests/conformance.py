@@ -26,6 +26,10 @@ SMALL = {
     "log_scale": {"train_length": 4},
     "grid": {"height": 13, "width": 5},
     "axial_rope": {"width": 5},
+    "soft_cap": {"cap": 1.5},
+    "chunks": {"size": 3, "left": 1},
+    "cope": {"max_position": 4},
+    "crowding": {"clip": 2},
     "random": {"max_position": 48, "eval_length": 16},
 }
 
@@ -42,6 +46,7 @@ def small(name):
 
 
 REGISTERED = {name: small(name) for name in SCHEMES}
+IN_ATTENTION = {name: scheme for name, scheme in REGISTERED.items() if scheme.in_attention}
 VARIANTS = {
     "shaw-per-head-uneven": rp.Shaw((5, 2), per_head=True),
     "shaw-keys-clip-1": rp.Shaw(1, values=False),
@@ -58,14 +63,30 @@ VARIANTS = {
         20, scaling="llama3", factor=4, train_length=16, proportion=0.75
     ),
     "window-wider-than-a-tile": rp.Window(11) + rp.Shaw(2),
-    "for-the-kernel": small("inkling+shaw+window+log_scale+rope"),
+    "for-the-kernel": small("inkling+shaw+log_scale+pope+sink"),
     "every-token-term": rp.RoPE(clip=4)
     + rp.LogScale(9, slope=0.2, shrink=True)
     + small("xl+inkling+deberta+forgetting+fire+grid+graph"),
+    "window-lopsided": rp.Window((3, 12)) + rp.Shaw(5),
+    "chunks-wider-than-a-tile": rp.Chunks(7, left=1) + rp.ALiBi(),
+    "rope-clipped": rp.RoPE(clip=4),
+    "rope-clipped-yarn": rp.LogScale(4)
+    + rp.RoPE(20, fraction=0.5, scaling="yarn", factor=4, train_length=64, clip=3),
+    "rope-clipped-window": rp.RoPE(clip=2) + rp.Window((7, 5)) + rp.Sink(),
+    "rope-clipped-beyond-window": rp.RoPE(clip=4) + rp.Window((3, 9)),
+    "rope-clipped-beyond-length": rp.RoPE(clip=29),
+    "every-hook": small("xl+pope+shaw+chunks+soft_cap+sink+log_scale+deberta"),
+    "every-scan": small("stick_breaking+soft_cap+cope+shaw+rope+log_scale"),
+    "scan-in-a-window": small("cope+window+t5"),
+    "scan-in-a-wide-window": rp.StickBreaking() + rp.Window(11),
     "shaw+graph": small("shaw+graph"),
     "xl+rope+shaw": small("xl+rope+shaw"),
     "every-offset-term": rp.Shaw((2, 7)) + rp.TransformerXL(4) + small("t5+alibi+rope"),
 }
+
+
+def causal_if_needed(scheme):
+    return {"causal": True} if any(part.needs_causal for part in scheme.parts) else {}
 
 
 def random_like(shapes, seed=0, std=0.7):

@@ -10,11 +10,11 @@ import numpy as np
 
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds, row_keys
-from relpos_jax.core.places import Places
-from relpos_jax.core.positions import Consecutive, kind_of, reads
+from relpos_jax.core.positions import Consecutive, kind_of, namespace, reads
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.per_layer import PerLayer
+from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.terms import Terms
 from relpos_jax.schemes.times import Times
 
@@ -38,58 +38,62 @@ def check_qkv(q: Any, k: Any, v: Any, cache: Cache | None) -> None:
         raise InputError(
             f"q has {queries} tokens and k {keys}; a cache needs a key for each query."
         )
-    for name, old, new in (("cache.keys", cache.keys, k), ("cache.values", cache.values, v)):
-        axes = {"capacity": None, "heads": kv_heads, "head_dim": new.shape[-1]}
+    # A scheme may change the width of the keys.
+    for name, old, width in (
+        ("cache.keys", cache.keys, None),
+        ("cache.values", cache.values, v.shape[3]),
+    ):
+        axes = {"capacity": None, "heads": kv_heads, "head_dim": width}
         checks.array(name, old, jnp.floating, batch=batch, **axes)
 
 
-def places(
-    side: str, slots: jax.Array, positions: Any, segment_ids: Any, batch: int, scheme: Scheme
-) -> Places:
-    """One row of positions or segment ids may serve the whole batch."""
-    if kind_of(positions):
-        coordinates, fits = check_coordinates(
-            f"{side}_positions", positions, batch, len(slots), scheme
-        )
-        counted = places(side, slots, None, segment_ids, batch, scheme)
-        return counted.replace(coordinates=coordinates, valid=counted.valid + fits)
-    consecutive = positions is None or isinstance(positions, Consecutive)
-    positions = positions.positions if isinstance(positions, Consecutive) else positions
-    checked, valid = [], []
-    for name, value in ((f"{side}_positions", positions), (f"{side}_segment_ids", segment_ids)):
-        if value is not None:
-            rows = 1 if getattr(value, "shape", ())[:1] == (1,) else batch
-            checks.array(name, value, jnp.integer, batch=rows, length=len(slots))
-            narrow, kept = checks.int32(name, value)
-            # Numbers in NumPy are known even under `jit`, for as long as they stay there.
-            value = value.astype(np.int32) if isinstance(value, np.ndarray) else narrow
-            valid += [] if kept is None else [kept.all(1, keepdims=True)]
-        checked.append(value)
-    return Places(slots, checked[0], checked[1], consecutive, tuple(valid))
+def side(
+    name: str, vectors: Any, keys: int, positions: Any, segment_ids: Any, scheme: Scheme
+) -> tuple[Side, list[jax.Array]]:
+    """Also returns the rows [#b, 1] whose numbers fit int32, if `jit` hides them.
+
+    One row of positions or segment ids may serve the whole batch.
+    """
+    (batch, length, *_), valid = vectors.shape, []
+
+    def integers(name: str, value: Any, **axes: None) -> Any:
+        if value is None:
+            return None
+        rows = 1 if getattr(value, "shape", ())[:1] == (1,) else batch
+        checks.array(name, value, jnp.integer, batch=rows, length=length, **axes)
+        narrow, fits = checks.int32(name, value)
+        valid.extend([] if fits is None else [fits.reshape(rows, -1).all(1, keepdims=True)])
+        # Numbers in NumPy are known even under `jit`, for as long as they stay there.
+        return value.astype(np.int32) if isinstance(value, np.ndarray) else narrow
+
+    promised, coordinates = isinstance(positions, Consecutive), None
+    whole = (positions is None or promised) and segment_ids is None
+    slots = jnp.arange(keys - length, keys, dtype=jnp.int32)
+    if promised:
+        positions = positions.positions
+    elif kind := kind_of(positions):
+        _check_is_read(f"{name}_positions", positions, scheme)
+        axes = {"axes": None} if "axes" in kind else {}
+        if "real" in kind:
+            coordinates = positions if isinstance(positions, Times) else Times.of(positions)
+            integers(f"{name}_positions", coordinates.whole, **axes)
+        else:
+            coordinates = integers(f"{name}_positions", positions, **axes)
+        positions = None
+    positions = integers(f"{name}_positions", positions)
+    segment_ids = integers(f"{name}_segment_ids", segment_ids)
+    known: dict[str, Any] = dict(whole=whole, coordinates=coordinates, consecutive=promised)
+    return Side(vectors, positions, slots, segment_ids, **known), valid
 
 
-def check_coordinates(
-    name: str, value: Any, batch: int, length: int, scheme: Scheme
-) -> tuple[Any, tuple[jax.Array, ...]]:
-    """Checks real positions, or those with several axes. Under `jit`, also returns valid rows."""
-    kind, rows = kind_of(value), 1 if value.shape[:1] == (1,) else batch
-    if not reads(scheme, value):
-        got, readers = (
-            ("real numbers", "RoPE or ALiBi")
-            if kind == "real"
-            else ("several axes", "AxialRoPE or GridShaw")
-        )
-        raise InputError(
-            f"{name} has {got}, which {scheme!r} does not read; give integers [batch, length], or "
-            f"use {readers}."
-        )
-    if kind == "axes":
-        checks.array(name, value, jnp.integer, batch=rows, length=length, axes=None)
-        value, fits = checks.int32(name, value)
-        return jnp.asarray(value), () if fits is None else (fits.all((1, 2))[:, None],)
-    value = value if isinstance(value, Times) else Times.of(value)
-    checks.array(name, value.whole, jnp.integer, batch=rows, length=length)
-    return value, ()
+def _check_is_read(name: str, coordinates: Any, scheme: Scheme) -> None:
+    got, remedy = {
+        "real": ("real numbers", "give integers [batch, length], or use RoPE or ALiBi"),
+        "axes": ("several axes", "give integers [batch, length], or use AxialRoPE or GridShaw"),
+        "real axes": ("real numbers on several axes", "give integers, or one axis"),
+    }[str(kind_of(coordinates))]
+    if not reads(scheme, coordinates):
+        raise InputError(f"{name} has {got}, which {scheme!r} does not read; {remedy}.")
 
 
 def layer_inputs(of_q: Any, of_kv: Any, q: Any, k: Any, scheme: Scheme) -> tuple[Any, Any]:
@@ -113,6 +117,14 @@ def check_terms(terms: Terms, edges: Any, q: jax.Array, v: jax.Array) -> list[ja
         raise InputError(
             f"v has head_dim {v.shape[-1]}; a value table needs that of q, {q.shape[-1]}."
         )
+    unnormalised = sum(not scan.softmax for scan in terms.scans)
+    if unnormalised > 1 or (unnormalised and terms.sink is not None):
+        raise InputError(
+            "One scheme of the sum does without the softmax, so there can be neither a sink nor a "
+            "second such scheme; leave one out."
+        )
+    for width in terms._sides or ():
+        checks.integer("window", width, 1)
     counts = [tables.num_labels for tables in terms.tables if tables.clip is None]
     if counts and edges is None:
         raise InputError("The scheme has tables for edges; give its class `needs_edges = True`.")
@@ -121,7 +133,7 @@ def check_terms(terms: Terms, edges: Any, q: jax.Array, v: jax.Array) -> list[ja
 
 def check_offsets(*positions: Any) -> jax.Array:
     """Refuses positions whose offsets would overflow. Under `jit`, returns the rows that fit."""
-    xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in positions) else np
+    xp = namespace(*positions)
     rows = [xp.asarray(x).astype(np.int32) for x in positions]
     highest = functools.reduce(xp.maximum, [x.max(1) for x in rows])
     lowest = functools.reduce(xp.minimum, [x.min(1) for x in rows])
@@ -223,11 +235,36 @@ def dropout_seeds(rate: float, key: Any, batch: int, broadcast: bool) -> Dropout
     return DropoutSeeds.from_keys(row_keys(key, 1 if broadcast else batch, name))
 
 
-def check_params(scheme: Any, params: Params, heads: int, head_dim: int) -> None:
+def random_keys(key: Any, batch: int, scheme: Scheme) -> jax.Array | None:
+    """A key for each row, for a scheme that draws in training. They differ from dropout's."""
+    if key is None or not any(part.needs_key for part in scheme.parts):
+        return None
+    if not isinstance(key, DropoutSeeds):
+        key = DropoutSeeds.from_keys(row_keys(key, batch, "dropout_key"))
+    return jax.vmap(jax.random.key)(jnp.broadcast_to(key.seeds, batch))
+
+
+def scheme(scheme: Any, causal: bool) -> Scheme:
+    """Returns the form of the scheme for this call."""
     if not isinstance(scheme, Scheme):
         raise InputError(f"scheme is {scheme!r}; give a scheme, such as rp.Shaw(clip=16).")
     if isinstance(scheme, PerLayer):
         raise InputError("scheme is a PerLayer, which only a model takes; give its for_layer(i).")
+    if (outside := scheme.select(lambda part: not part.in_attention)).parts:
+        raise InputError(
+            f"scheme has {outside!r}, which acts on a model's input and would do nothing in "
+            "attention. Leave it out here, and either use a model of rp.models or call its "
+            "`embed` or `reposition` where you embed the tokens."
+        )
+    if not causal and (ordered := scheme.select(lambda part: part.needs_causal)).parts:
+        raise InputError(
+            f"scheme has {ordered!r}, which has a meaning only in causal attention; give "
+            "causal=True or, in a model, keep it to the decoder."
+        )
+    return scheme.for_decoder() if causal else scheme
+
+
+def check_params(scheme: Scheme, params: Params, heads: int, head_dim: int) -> None:
     wanted, got = _init_shapes(scheme, heads, head_dim), _shapes(params)
     if got != wanted:
         raise InputError(

@@ -1,7 +1,7 @@
-"""The entry point of the core."""
+"""The entry point of the core: check the arguments, and then attend in four steps."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,20 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from relpos_jax.core import arguments, backends, far_keys, meshes, ring, token_terms
+from relpos_jax.core import arguments, backends, folding, meshes, products, ring, sides
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
-from relpos_jax.core.inputs import Attended, AttentionInputs, Pairs
-from relpos_jax.core.places import Places, consecutive_rows, with_defaults
+from relpos_jax.core.hooks import Hooks
+from relpos_jax.core.inputs import Attended, AttentionInputs, Pairs, Positions
 from relpos_jax.core.positions import Consecutive
-from relpos_jax.core.products import wide
-from relpos_jax.core.visibility import Visibility, blank
+from relpos_jax.core.visibility import Visibility
 from relpos_jax.errors import checks
-from relpos_jax.schemes.base import Params, Scheme, overrides
+from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.far_keys import FarKeys
 from relpos_jax.schemes.nope import NoPE
-from relpos_jax.schemes.terms import PairScore, Terms
+from relpos_jax.schemes.pair_score import PairScore
+from relpos_jax.schemes.side import Side
+from relpos_jax.schemes.terms import Terms
 
 
 def attention(
@@ -54,26 +56,27 @@ def attention(
 
     Args:
         q, k, v: [batch, length, heads, head_dim]. Groups of query heads may share one key head.
-        scheme, params: a scheme and what its `init` returned. Absolute schemes have no effect
-            here, since they act on a model's input.
+        scheme, params: a scheme and what its `init` returned. Absolute schemes are refused,
+            since they act on a model's input.
         causal: a query sees no key that comes later in the array. Given positions play no part in
             this. With fewer queries than keys, the queries are the last ones.
-        q_positions, kv_positions: by default the keys of each segment are at 0, 1, ..., and the
-            queries are the last keys. They and their offsets must fit 32 bits. Some schemes also
-            read real ones, or [batch, length, axes]. Positions that are consecutive in each segment
-            keep the fast paths.
+        q_positions, kv_positions: by default the keys of each segment are at 0, 1, ..., without
+            padding, and the queries are the last keys. They and their offsets must fit 32 bits.
+            Some schemes also read real ones, or [batch, length, axes]. Positions that are
+            consecutive in each segment keep the fast paths.
         q_segment_ids, kv_segment_ids: equal ids attend to each other. 0 is padding, which may hold
-            anything, even NaN. By default the queries have the last of the keys' ids, so give both
-            in cross-attention.
+            anything, even NaN. In self-attention the keys' ids are enough. Give both in
+            cross-attention, and for fewer queries than keys unless attention is causal.
         mask: True where a query sees a key. A query that sees none gives zeros.
         edges: the label of each pair, for `Graph`.
         scale: multiplies the products with q; by default head_dim ** -0.5.
-        dropout_rate, dropout_key: drop attention weights, given one key or one per row.
+        dropout_rate, dropout_key: drop attention weights, given one key or one per row. A key
+            also tells a scheme that draws random numbers that this is training.
         broadcast_dropout: drops the same pairs in all rows and heads.
         cache: k and v are appended to it, and the queries attend to all that it holds. Positions
             carry on from the cached ones. `mask`, `bias` and `edges` span its capacity.
         return_weights: also returns the weights [batch, heads, q, k], before dropout.
-        precision: of the matrix products, except those that make Transformer-XL's sinusoid terms.
+        precision: of the matrix products, the scheme's included.
         implementation: "auto", "dense", "dense_cpu", "blockwise", "cudnn", or a fused kernel:
             "pallas" (also called "pallas_tpu"), which is for TPUs.
         sequence_axis: splits both lengths over this axis of the mesh given to `jax.set_mesh`, so
@@ -94,31 +97,31 @@ def attention(
     """
     params = {} if params is None else params
     arguments.check_qkv(q, k, v, cache)
-    batch, length, heads, head_dim = q.shape
-    arguments.check_params(scheme, params, heads, head_dim)
     checks.flag("causal", causal)
     checks.flag("broadcast_dropout", broadcast_dropout)
     checks.flag("return_weights", return_weights)
     checks.choice("implementation", implementation, backends.IMPLEMENTATIONS)
+    (batch, length, heads, head_dim), new = q.shape, k.shape[1]
+    scheme = arguments.scheme(scheme, causal)
+    arguments.check_params(scheme, params, heads, head_dim)
+
+    queries, q_fit = arguments.side("q", q, new, q_positions, q_segment_ids, scheme)
+    keys, kv_fit = arguments.side("kv", k, new, kv_positions, kv_segment_ids, scheme)
+    q_inputs, kv_inputs = arguments.layer_inputs(q_inputs, kv_inputs, q, k, scheme)
     seeds = arguments.dropout_seeds(dropout_rate, dropout_key, batch, broadcast_dropout)
-    slots = functools.partial(jnp.arange, stop=k.shape[1], dtype=jnp.int32)
-    seen = k.shape[1] if cache is None else cache.capacity
-    given = _Given(
-        arguments.places(
-            "q", slots(k.shape[1] - length), q_positions, q_segment_ids, batch, scheme
-        ),
-        arguments.places("kv", slots(0), kv_positions, kv_segment_ids, batch, scheme),
-        arguments.mask(mask, (batch, heads, length, seen)),
-        arguments.edges(edges, scheme, batch, length, seen),
-        None if seeds is None else seeds.by_head(1 if broadcast_dropout else heads),
-        arguments.bias(bias, (batch, heads, length, seen)),
-        arguments.layer_inputs(q_inputs, kv_inputs, q, k, scheme),
-    )
+    random_keys = arguments.random_keys(dropout_key, batch, scheme)
+    queries = queries.replace(inputs=q_inputs, random_keys=random_keys)
+    keys = keys.replace(inputs=kv_inputs, random_keys=random_keys)
+    shape = (batch, heads, length, new if cache is None else cache.capacity)
+    by_pair = {
+        "mask": arguments.mask(mask, shape),
+        "edges": arguments.edges(edges, scheme, batch, *shape[2:]),
+        "bias": arguments.bias(bias, shape),
+    }
     if sequence_axis is not None:
-        needing_all_keys = {"mask": given.mask, "edges": given.edges, "cache": cache}
-        needing_all_keys["bias"] = given.bias
-        needing_all_keys["return_weights"] = return_weights or None
-        arguments.check_sequence_axis(sequence_axis, q, k, needing_all_keys)
+        others = {"cache": cache, "return_weights": return_weights or None}
+        arguments.check_sequence_axis(sequence_axis, q, k, by_pair | others)
+    by_pair["seeds"] = seeds and seeds.by_head(1 if broadcast_dropout else heads)
     attend = functools.partial(
         _attend,
         scheme=scheme,
@@ -140,31 +143,21 @@ def attention(
             of_cache = of_cache.replace(kept=PartitionSpec(b))
         return meshes.spec(q), weights, of_cache
 
-    out, *extras = meshes.with_auto_axes(attend, (q, k, v, params, given, cache), out_specs)
+    arrays = params, queries, keys, v, cache, by_pair, q_fit + kv_fit
+    with products.by_default(precision):
+        out, *extras = meshes.with_auto_axes(attend, arrays, out_specs)
     extras = [x for x in extras if x is not None]
     return (out, *extras) if extras else out
 
 
-class _Given(NamedTuple):
-    """The caller's arrays about pairs: without defaults, and without the cached keys."""
-
-    queries: Places
-    keys: Places
-    mask: jax.Array | None
-    edges: Any
-    dropout_seeds: jax.Array | None
-    bias: jax.Array | None
-    inputs: tuple[Any, Any]
-    """Of the layer, for the queries and for the keys."""
-
-
 def _attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
     params: Params,
-    given: _Given,
+    queries: Side,
+    keys: Side,
+    v: jax.Array,
     cache: Cache | None,
+    by_pair: dict[str, Any],
+    valid: list[jax.Array],
     *,
     scheme: Scheme,
     scale: float,
@@ -175,85 +168,60 @@ def _attend(
     implementation: str,
     sequence_axis: str | None,
 ) -> tuple[jax.Array, jax.Array | None, Cache | None]:
-    dtype = jnp.result_type(q, k, v)
-    terms = scheme.terms(params, q.shape[2], scale)
-    # Under `jit` a bad value cannot raise. Each of these says which queries [#b, #q] have none.
-    valid = [*given.queries.valid, *given.keys.valid]
+    """Under `jit` a bad value cannot raise. So `valid` gathers which queries [#b, #q] have none."""
+    hooks, mask = Hooks(scheme, params, queries.vectors.shape[2], scale), by_pair["mask"]
+    dtype = jnp.result_type(queries.vectors, keys.vectors, v)
+    is_given = any(x.positions is not None and not x.consecutive for x in (queries, keys))
 
-    shift_invariant = all(part.shift_invariant for part in scheme.parts)
-    queries, keys = with_defaults(given.queries, given.keys, cache, shift_invariant)
-    ordered = queries, keys
-    queries, keys = jax.tree.map(jnp.asarray, (queries, keys))
-    q, k = jnp.asarray(q, wide(dtype)), jnp.asarray(k, dtype)
-    q_inputs, kv_inputs = given.inputs
-    if queries.segment_ids is not None and keys.segment_ids is not None:
-        q, q_inputs = blank((q, q_inputs), queries.segment_ids != 0)
-        k, v, kv_inputs = blank((k, v, kv_inputs), keys.segment_ids != 0)
-    queries = queries.replace(derived=token_terms.derive(scheme, params, q, q_inputs))
-    keys = keys.replace(derived=token_terms.derive(scheme, params, k, kv_inputs))
-    k = token_terms.rotate(scheme, k, keys)
+    # 1. Prepare each side's tokens.
+    queries = queries.replace(vectors=jnp.asarray(queries.vectors, products.wide(dtype)))
+    keys = keys.replace(vectors=jnp.asarray(keys.vectors, dtype))
+    queries, keys = sides.with_defaults(queries, keys, cache, causal, hooks.goes_by_offsets)
+    queries, keys, v = sides.without_unused(queries, keys, v, mask, cached=cache is not None)
+    q, queries, keys = hooks.prepare(queries, keys, cached=cache is not None)
+
+    # 2. Cache the keys.
     if cache is not None:
-        assert keys.segment_ids is not None
-        queries = queries.replace(slots=queries.slots + cache.index)
-        kept = {"coordinates": keys.coordinates, "derived": keys.derived}
-        cache = cache.append(k, v, keys.positions, keys.segment_ids, **kept)
-        k, v, keys = cache.keys, cache.values, Places.of_cache(cache)
-        valid.append((cache.index <= cache.capacity).reshape(1, 1))
-    if given.mask is not None:
-        q = blank(q, given.mask.any((1, 3)))
-        k, v = blank((k, v), given.mask.any((1, 2)))
+        cache = cache.append(keys, v)
+        keys, v = cache.side().replace(random_keys=keys.random_keys), cache.values
+        keys, v = sides.without_hidden(keys, v, mask)
+        valid = [*valid, (cache.index <= cache.capacity).reshape(1, 1)]
 
-    pairs = Pairs(
-        *_spread(queries.slots[None], keys.slots[None]),
-        *_spread(queries.positions, keys.positions),
-        Visibility(causal, *_spread(queries.segment_ids, keys.segment_ids), given.mask),
-        None if given.edges is None else jnp.asarray(given.edges, jnp.int32)[:, None],
-        given.dropout_seeds,
-        dropout_rate,
-        consecutive=False,
-        in_shards=sequence_axis is not None,
-        window=terms.window,
-    )
-    if not (queries.consecutive and keys.consecutive):
-        valid.append(arguments.check_offsets(queries.positions, keys.positions)[:, None])
-    factor = token_terms.query_factor(scheme, params, pairs)
-    q = q if factor is None else q * factor
-    by_part = token_terms.gather(scheme, params, terms, (q, k), (queries, keys), scale)
+    # 3. Get the terms.
+    by_part = hooks.terms(queries, keys)
     terms = sum(by_part.values(), Terms())
-    valid += arguments.check_terms(terms, given.edges, q, v)
-    if given.bias is not None:
-        terms += Terms(pair_scores=(PairScore(jnp.positive, (given.bias,)),))
+    valid = valid + arguments.check_terms(terms, by_pair["edges"], queries.vectors, v)
+    if is_given or cache is not None:
+        valid.append(arguments.check_offsets(queries.positions, keys.positions)[:, None])
+    pairs = _pairs(queries, keys, terms, by_pair, causal, dropout_rate)
+    if (factor := hooks.query_factor(pairs)) is not None:
+        # The factor goes by who is seen, which the terms say. They in turn may read the queries.
+        q, queries = hooks.multiply(q, factor, queries)
+        terms = sum(hooks.terms(queries, keys).values(), Terms())
+    if by_pair["bias"] is not None:
+        terms += Terms(pair_scores=(PairScore(jnp.positive, (by_pair["bias"],)),))
+
+    # 4. Call a back end.
     inputs = AttentionInputs(
-        *_scaled_queries(q, queries, scheme, terms, scale, dtype),
-        k.astype(dtype),
+        (scale * q).astype(dtype),
+        None if q is queries.vectors else (scale * queries.vectors).astype(dtype),
+        keys.vectors.astype(dtype),
         v.astype(dtype),
         terms,
-        pairs,
+        pairs.replace(in_shards=sequence_axis is not None),
         precision,
         return_weights,
     )
-
-    def by_backend(inputs: AttentionInputs) -> Attended:
-        inputs = token_terms.fold(far_keys.as_score(inputs), factor)
-        consecutive = cache is None and _slots_serve(inputs, *ordered)
-        if isinstance(consecutive, jax.core.Tracer):
-            rows = consecutive.reshape(-1, 1, 1, 1)
-            inputs = inputs.replace(pairs=inputs.pairs.replace(consecutive_rows=rows))
-        elif np.all(consecutive):
-            inputs = inputs.with_slot_offsets()
-        backends.check(implementation, inputs, by_part)
-        if sequence_axis is not None:
-            return ring.attend(implementation, inputs, sequence_axis)
-        return backends.attend(implementation, meshes.vary_alike(inputs))
-
-    def split(inputs: AttentionInputs) -> Attended:
-        return far_keys.attend(meshes.vary_alike(inputs))
-
-    splits = cache is None and far_keys.can_split(implementation, inputs) and _consecutive(*ordered)
-    if isinstance(splits, jax.core.Tracer):
-        out, _, weights = jax.lax.cond(splits.all(), split, by_backend, inputs)
+    inputs = folding.fold(inputs, factor)
+    if cache is None:
+        inputs = _by_slots_if_right(inputs, queries, keys)
+    backends.check(implementation, inputs, by_part)
+    if sequence_axis is None:
+        result = backends.attend(implementation, meshes.vary_alike(inputs))
     else:
-        out, _, weights = (split if np.all(splits) else by_backend)(inputs)
+        result = ring.attend(implementation, inputs, sequence_axis)
+    out, _, weights = _normalised(result, terms)
+
     for per_query in valid:
         out = checks.poison(out, per_query[:, :, None, None])
         if weights is not None:
@@ -261,30 +229,44 @@ def _attend(
     return out.astype(dtype), weights, cache
 
 
-def _slots_serve(inputs: AttentionInputs, queries: Places, keys: Places) -> Any:
-    """Whether the terms may take their offsets from the slots: for all rows, or for each."""
-    clips = [tables.clip for tables in inputs.terms.tables]
-    reads_offsets = inputs.terms.slopes is not None or any(clips) or inputs.pairs.window
-    return not reads_offsets or _consecutive(queries, keys)
+def _pairs(
+    queries: Side, keys: Side, terms: Terms, by_pair: dict[str, Any], causal: bool, rate: float
+) -> Pairs:
+    def spread(of_queries: Any, of_keys: Any) -> tuple[Any, Any]:
+        """Gives arrays [b, n] the axes of the logits."""
+        if of_keys is None:
+            return None, None
+        return jnp.asarray(of_queries)[:, None, :, None], jnp.asarray(of_keys)[:, None, None, :]
+
+    ids, edges = spread(queries.segment_ids, keys.segment_ids), by_pair["edges"]
+    rules = jax.lax.stop_gradient(terms.sees)
+    return Pairs(
+        *spread(queries.slots[None], keys.slots[None]),
+        Visibility(causal, *ids, by_pair["mask"], terms._sides, rules),
+        Positions(*spread(queries.positions, keys.positions)),
+        None if edges is None else jnp.asarray(edges, jnp.int32)[:, None],
+        by_pair["seeds"],
+        rate,
+    )
 
 
-def _consecutive(queries: Places, keys: Places) -> Any:
-    return (queries.consecutive and keys.consecutive) or consecutive_rows(queries, keys)
+def _by_slots_if_right(inputs: AttentionInputs, queries: Side, keys: Side) -> AttentionInputs:
+    """The fast paths take offsets from slots. If `jit` hides whether they may, both paths stay."""
+    terms, pairs = inputs.terms, inputs.pairs
+    by_offset = [*(t.clip for t in terms.tables), terms.slopes, pairs.visibility.window]
+    reads_offsets = any(x is not None for x in by_offset) or isinstance(terms.product, FarKeys)
+    rows = sides.consecutive_rows(queries, keys) if reads_offsets else True
+    if isinstance(rows, jax.core.Tracer):
+        assert pairs.positions is not None
+        positions = pairs.positions._replace(consecutive_rows=rows.reshape(-1, 1, 1, 1))
+        return inputs.replace(pairs=pairs.replace(positions=positions))
+    return inputs.with_slot_offsets() if np.all(rows) else inputs
 
 
-def _spread(of_queries: Any, of_keys: Any) -> tuple[Any, Any]:
-    """Gives arrays [b, n] the axes of the logits."""
-    if of_keys is None:
-        return None, None
-    return of_queries[:, None, :, None], of_keys[:, None, None, :]
-
-
-def _scaled_queries(
-    q: jax.Array, places: Places, scheme: Scheme, terms: Terms, scale: Any, dtype: Any
-) -> tuple[jax.Array, jax.Array | None]:
-    """Returns `AttentionInputs.q` and `.plain_q`."""
-    plain = (scale * q).astype(dtype)
-    if terms.query_bias is None and not overrides(scheme, "rotate"):
-        return plain, None
-    biased = q if terms.query_bias is None else q + terms.query_bias
-    return (scale * token_terms.rotate(scheme, biased, places)).astype(dtype), plain
+def _normalised(result: Attended, terms: Terms) -> Attended:
+    """Every back end takes a plain softmax. Its log-sum-exp turns that into the other two kinds."""
+    if terms.sink is not None:
+        return result.times(jax.nn.sigmoid(result.log_sum_exp - terms.sink[:, None]))
+    if not all(scan.softmax for scan in terms.scans):
+        return result.times(jnp.exp(result.log_sum_exp))
+    return result

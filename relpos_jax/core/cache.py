@@ -8,6 +8,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from relpos_jax.errors import InputError
+from relpos_jax.schemes.side import Side
 
 
 class Cache(struct.PyTreeNode):
@@ -22,6 +23,7 @@ class Cache(struct.PyTreeNode):
     """
 
     keys: Float[Array, "b capacity h d"]
+    """As the scheme has prepared them. If it widens them, the first call widens this."""
     values: Float[Array, "b capacity h d"]
     positions: Int[Array, "b capacity"]
     segment_ids: Int[Array, "b capacity"]
@@ -43,16 +45,9 @@ class Cache(struct.PyTreeNode):
         """How many tokens there is room for."""
         return self.keys.shape[1]
 
-    def append(
-        self,
-        keys: jax.Array,
-        values: jax.Array,
-        positions: jax.Array,
-        segment_ids: jax.Array,
-        **kept: Any,
-    ) -> "Cache":
+    def append(self, keys: Side, values: jax.Array) -> "Cache":
         """Under `jit` an overflow cannot raise: `index` then exceeds `capacity`."""
-        length = keys.shape[1]
+        length = values.shape[1]
         used = 0 if isinstance(self.index, jax.core.Tracer) else int(self.index)
         if used + length > self.capacity:
             raise InputError(
@@ -64,24 +59,33 @@ class Cache(struct.PyTreeNode):
             new = jnp.broadcast_to(new, (len(old), *new.shape[1:])).astype(old.dtype)
             return jax.lax.dynamic_update_slice_in_dim(old, new, self.index, axis=1)
 
+        def room(x: jax.Array) -> jax.Array:
+            return jnp.zeros((*self.positions.shape, *x.shape[2:]), x.dtype)
+
+        kept = {name: getattr(keys, name) for name in ("coordinates", "derived", "alone")}
         kept = {name: arrays for name, arrays in kept.items() if jax.tree.leaves(arrays)}
-        room = jax.tree.map(
-            lambda x: jnp.zeros((*self.positions.shape, *x.shape[2:]), x.dtype), kept
-        )
-        if (self.kept or used) and jax.tree.map(jnp.shape, self.kept) != jax.tree.map(
-            jnp.shape, room
-        ):
+        old, new = (self.keys, self.kept), jax.tree.map(room, (keys.vectors, kept))
+        fits = jax.tree.map(jnp.shape, old) == jax.tree.map(jnp.shape, new)
+        if not fits and (self.kept or used):
             raise InputError(
                 "The cache was filled under another scheme, or with another kind of positions; "
                 "give every call the same."
             )
+        old_keys, old_kept = old if fits else (new[0].astype(self.keys.dtype), new[1])
         # Under `jit`, tokens that were cached without what is needed now count as an overflow.
-        lacking = (self.index > 0) * self.capacity if kept and not self.kept else 0
+        lacking = 0 if fits else (self.index > 0) * self.capacity
         return Cache(
-            write(self.keys, keys),
+            write(old_keys, keys.vectors),
             write(self.values, values),
-            write(self.positions, positions),
-            write(self.segment_ids, segment_ids),
+            write(self.positions, keys.positions),
+            write(self.segment_ids, keys.segment_ids),
             self.index + length + lacking,
-            jax.tree.map(write, self.kept or room, kept),
+            jax.tree.map(write, old_kept, kept),
+        )
+
+    def side(self) -> Side:
+        """All the keys that it has room for. Those not yet written are padding."""
+        slots = jnp.arange(self.capacity, dtype=jnp.int32)
+        return Side(
+            self.keys, self.positions, slots, self.segment_ids, **{"derived": {}} | self.kept
         )

@@ -7,25 +7,34 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from relpos_jax.core import dropout
-from relpos_jax.core.products import grouped, product
+from relpos_jax.core import dropout, products
 from relpos_jax.core.visibility import Visibility
-from relpos_jax.schemes.terms import PairScore, Tables, Terms
+from relpos_jax.schemes.far_keys import FarKeys
+from relpos_jax.schemes.pair_score import PairScore, Scan
+from relpos_jax.schemes.terms import Tables, Terms
 
 Logits = Float[Array, "b h q k"]
 
-
-def _is_none(x: Any) -> bool:
-    return x is None
+_COUNTED_AT_ONCE = 256
 
 
 class Extras(NamedTuple):
-    """Arrays with a gradient that some schemes add. Their first four axes are as in `Pairs`."""
+    """The terms that are cut into tiles. The first four axes of their arrays are as in `Pairs`."""
 
     table_k: Float[Array, "b h 1 k f"] | None = None
     """What `Tables.queries` meets."""
     scores: tuple[PairScore, ...] = ()
-    """With None for each array that is not of floats."""
+    scans: tuple[Scan, ...] = ()
+    maps: tuple[PairScore, ...] = ()
+
+
+class Positions(NamedTuple):
+    """Positions whose offsets may differ from those of the slots."""
+
+    q: Int[Array, "#b 1 q 1"]
+    kv: Int[Array, "#b 1 1 k"]
+    consecutive_rows: Bool[Array, "#b 1 1 1"] | None = None
+    """The rows in which they do not, if that is known only when running."""
 
 
 class Pairs(struct.PyTreeNode):
@@ -36,22 +45,31 @@ class Pairs(struct.PyTreeNode):
 
     q_slots: Int[Array, "1 1 q 1"]
     kv_slots: Int[Array, "1 1 1 k"]
-    q_positions: Int[Array, "#b 1 q 1"]
-    kv_positions: Int[Array, "#b 1 1 k"]
     visibility: Visibility
-    edges: Int[Array, "#b 1 q k"] | None
-    dropout_seeds: UInt32[Array, "#b #h 1 1"] | None
-    dropout_rate: float = struct.field(pytree_node=False)
-    consecutive: bool = struct.field(pytree_node=False)
-    """Whether it is known when compiling that a visible pair may take the offset of its slots."""
-    consecutive_rows: Bool[Array, "#b 1 1 1"] | None = None
-    """The rows in which that holds, if it is known only when running."""
+    positions: Positions | None = None
+    """None if every visible pair has the offset of its slots."""
+    edges: Int[Array, "#b 1 q k"] | None = None
+    dropout_seeds: UInt32[Array, "#b #h 1 1"] | None = None
+    dropout_rate: float = struct.field(pytree_node=False, default=0.0)
     in_shards: bool = struct.field(pytree_node=False, default=False)
     """Whether these are one shard of the queries and one of the keys, in a ring of devices."""
-    window: int | None = struct.field(pytree_node=False, default=None)
-    """A window by positions. One by slots is in `visibility`, where it can spare tiles."""
-    score_integers: tuple[PairScore, ...] = ()
-    """The arrays that `Extras.scores` lacks."""
+    integers: Extras = Extras()
+    """The arrays of the extras that are not of floats."""
+
+    @property
+    def consecutive(self) -> bool:
+        return self.positions is None
+
+    @property
+    def consecutive_rows(self) -> Bool[Array, "#b 1 1 1"] | None:
+        return None if self.positions is None else self.positions.consecutive_rows
+
+    @property
+    def has_params(self) -> bool:
+        """Whether any of the scheme's functions takes parameters."""
+        _, scores, scans, maps = self.integers
+        functions = (*scores, *(scan.finish for scan in scans), *maps, *self.visibility.rules)
+        return any(function.params for function in functions)
 
     @property
     def first_query(self) -> Any:
@@ -62,9 +80,9 @@ class Pairs(struct.PyTreeNode):
 
     @property
     def offsets(self) -> Int[Array, "#b 1 q k"]:
-        if self.consecutive:
+        if self.positions is None:
             return self.kv_slots - self.q_slots
-        return self.kv_positions - self.q_positions
+        return self.positions.kv - self.positions.q
 
     def labels(self, tables: Tables) -> Int[Array, "#b q k"]:
         if tables.clip is None:
@@ -73,59 +91,90 @@ class Pairs(struct.PyTreeNode):
         left, right = tables.clip
         return jnp.clip(self.offsets[:, 0], -left, right) + left
 
-    def hide(self, logits: Logits) -> Logits:
-        if self.window is not None:
-            logits = Visibility(window=self.window).hide(logits, 0, self.offsets)
-        return self.visibility.hide(logits, self.q_slots, self.kv_slots)
+    def hide(self, logits: Logits, **options: float) -> Logits:
+        offsets = None if self.visibility.window is None else self.offsets
+        return self.visibility.hide(logits, self.q_slots, self.kv_slots, offsets=offsets, **options)
+
+    def count_seen(self) -> Int[Array, "#b q #h"]:
+        """How many keys each query sees. It asks for a few at a time, so that memory is linear."""
+
+        def count(index: jax.Array) -> jax.Array:
+            row = jax.tree.map(lambda x: x[:, :, index, None] if x.shape[2] > 1 else x, self)
+            seen = row.hide(jnp.zeros(self.kv_slots.shape, jnp.float32)) == 0
+            return seen.sum((2, 3), dtype=jnp.int32)
+
+        queries = jnp.arange(self.q_slots.size)
+        return jax.lax.map(count, queries, batch_size=_COUNTED_AT_ONCE).swapaxes(0, 1)
 
     def drop(self, weights: Logits) -> Logits:
         if (seeds := self.dropout_seeds) is None:
             return weights
         return dropout.drop(weights, self.dropout_rate, seeds, self.q_slots, self.kv_slots)
 
-    def add_scores(
-        self, logits: Logits, terms: Terms, table_q: Float[Array, "b h q d"], extras: Extras
-    ) -> Logits:
-        """Adds the terms that need no table."""
+    def finish(self, logits: Logits, terms: Terms, extras: Extras, precision: Any) -> Logits:
+        """Applies the terms that need no table. A scan needs all the keys that a query sees."""
+        dtype, extras = logits.dtype, self.with_integers(extras)
         if terms.slopes is not None:
-            logits -= terms.slopes[:, None, None].astype(logits.dtype) * jnp.abs(self.offsets)
-        positions = self.q_positions[:, 0, :, 0], self.kv_positions[:, 0, 0]
-        for score in terms.scores:
-            logits += score(table_q, *positions).astype(logits.dtype)
-        halves = extras.scores, self.score_integers
-        for whole in jax.tree.map(lambda x, y: y if x is None else x, *halves, is_leaf=_is_none):
-            logits += whole.function(*whole.arrays).astype(logits.dtype)
-        return logits
+            logits -= terms.slopes[:, None, None].astype(dtype) * jnp.abs(self.offsets)
+
+        def scanned(logits: Logits, softmax: bool) -> Logits:
+            for scan in (x for x in extras.scans if x.softmax == softmax):
+                totals = jax.lax.cumsum(self.hide(scan.step(logits), hidden=0), 3, reverse=True)
+                logits = scan.finish(logits, totals).astype(dtype)
+            return logits
+
+        with products.by_default(precision):
+            for score in extras.scores:
+                logits += score().astype(dtype)
+            logits = scanned(logits, softmax=True)
+            for function in extras.maps:
+                logits = function(logits).astype(dtype)
+            return scanned(logits, softmax=False)
+
+    def with_integers(self, extras: Extras) -> Extras:
+        return jax.tree.map(
+            lambda x, y: y if x is None else x, extras, self.integers, is_leaf=lambda x: x is None
+        )
 
 
 class AttentionInputs(struct.PyTreeNode):
     """The checked operands of one call. Each key head serves a group of adjacent query heads."""
 
     q: Float[Array, "b q h d"]
-    """Scaled and rotated, with the query bias."""
-    plain_q: Float[Array, "b q h d"] | None
-    """Only scaled; None under a scheme that neither rotates nor has a query bias."""
+    """Scaled and prepared, with the query bias."""
+    plain_q: Float[Array, "b q h f"] | None
+    """What the key tables meet, if that is not `q`."""
     k: Float[Array, "b k kv_heads d"]
     v: Float[Array, "b k kv_heads dv"]
     terms: Terms
+    """Only tables, slopes, a `FarKeys` product, and a sink, which the caller applies."""
     pairs: Pairs
     precision: Any = struct.field(pytree_node=False)
     return_weights: bool = struct.field(pytree_node=False)
     extras: Extras = Extras()
+    """With None for each array that is not of floats, since that has no gradient."""
     platform: str = struct.field(pytree_node=False, default="default")
     """What this branch of the program is compiled for: "cpu", "cuda" or "default"."""
 
+    @property
+    def table_q(self) -> Float[Array, "b q h f"]:
+        """What the tables meet. Rotated, it would make RoPE + Shaw depend on absolute position."""
+        return self.q if self.plain_q is None else self.plain_q
+
+    def product(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return products.product(spec, a, b, self.q.dtype, self.precision)
+
+    def einsum(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return products.grouped(self.product, spec, a, b)
+
     def with_slot_offsets(self) -> "AttentionInputs":
         """The same with consecutive positions, less the rows that no visible pair can reach."""
-        seen = self.pairs.visibility.replace(window=self.pairs.window)
-        pairs = self.pairs.replace(
-            consecutive=True, consecutive_rows=None, visibility=seen, window=None
-        )
+        pairs = self.pairs.replace(positions=None)
 
         def reachable(tables: Tables) -> Tables:
             if tables.clip is None:
                 return tables
-            left, right = (min(side, seen.window or side) for side in tables.clip)
+            left, right = map(min, tables.clip, pairs.visibility.window or tables.clip)
             if not pairs.in_shards:
                 left, right = min(left, self.k.shape[1] - 1), min(right, self.q.shape[1] - 1)
             return tables.reclip(left, pairs.visibility.last_key(0, right))
@@ -133,16 +182,29 @@ class AttentionInputs(struct.PyTreeNode):
         terms = self.terms.replace(tables=tuple(map(reachable, self.terms.tables)))
         return self.replace(pairs=pairs, terms=terms)
 
-    @property
-    def table_q(self) -> Float[Array, "b q h d"]:
-        """What the tables meet. Rotated, it would make RoPE + Shaw depend on absolute position."""
-        return self.q if self.plain_q is None else self.plain_q
+    def with_extras(self, extras: Extras) -> "AttentionInputs":
+        def only(floats: bool) -> Extras:
+            return jax.tree.map(
+                lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) == floats else None, extras
+            )
 
-    def product(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return product(spec, a, b, self.q.dtype, self.precision)
+        return self.replace(extras=only(True), pairs=self.pairs.replace(integers=only(False)))
 
-    def einsum(self, spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        return grouped(self.product, spec, a, b)
+    def with_product_as_score(self) -> "AttentionInputs":
+        """Hands q and k to the scheme's own product, and leaves one channel of zeros in each."""
+        if (product := self.terms.product) is None:
+            return self
+        product = product.by_pair() if isinstance(product, FarKeys) else product
+        q, k = (x.astype(products.wide(x.dtype)) for x in (self.q, self.k))
+        own = PairScore.of(product.function, q, k.repeat(q.shape[2] // k.shape[2], axis=2))
+        score = product.replace(arrays=own.arrays + product.arrays)
+        extras = self.pairs.with_integers(self.extras)
+        return self.replace(
+            q=jnp.zeros_like(self.q[..., :1]),
+            plain_q=self.table_q if any(t.keys is not None for t in self.terms.tables) else None,
+            k=jnp.zeros_like(self.k[..., :1]),
+            terms=self.terms.replace(product=None),
+        ).with_extras(extras._replace(scores=(score, *extras.scores)))
 
 
 class Attended(NamedTuple):
@@ -159,3 +221,8 @@ class Attended(NamedTuple):
         lead = (self.log_sum_exp - other.log_sum_exp).swapaxes(1, 2)[..., None]
         out = jax.nn.sigmoid(lead) * self.out + jax.nn.sigmoid(-lead) * other.out
         return Attended(out, jnp.logaddexp(self.log_sum_exp, other.log_sum_exp))
+
+    def times(self, factor: Float[Array, "#b #h #q"]) -> "Attended":
+        """Multiplies each query's weights, and so its output."""
+        weights = None if self.weights is None else self.weights * factor[..., None]
+        return self._replace(out=self.out * factor.swapaxes(1, 2)[..., None], weights=weights)

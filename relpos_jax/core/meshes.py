@@ -1,5 +1,6 @@
 """Lets the core ignore how its arrays are spread over devices."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -22,6 +23,15 @@ def explicit_mesh(arrays: Any) -> AbstractMesh | None:
 def spec(x: jax.Array) -> PartitionSpec:
     """The Explicit axes that split each axis of `x`."""
     return jax.typeof(x).sharding.spec
+
+
+def rows_and_heads_per_device(q: jax.Array) -> int:
+    """Of q [b, n, h, d], if the devices of the mesh share them out as far as they divide."""
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(q).sharding.mesh
+    mesh, count = next((x for x in meshes if not x.empty), meshes[0]), q.shape[0] * q.shape[2]
+    # The shapes inside a `shard_map` are a device's already.
+    devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+    return count // math.gcd(count, devices)
 
 
 def with_auto_axes(

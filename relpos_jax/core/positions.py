@@ -1,77 +1,106 @@
-"""The positions that tokens have unless they are given others."""
+"""The positions that tokens have unless they are given others. Padding takes none."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.times import Times
 
+_AT_ONCE = 256
+
 
 class Consecutive(struct.PyTreeNode):
     """Positions that rise by 1 from slot to slot within each segment, as a model promises.
 
-    Their offsets are those of the slots, so the back ends keep their fast paths.
+    Their offsets are those of the slots, so a program needs only the back ends' fast paths.
     """
 
     positions: Int[Array, "#b n"]
 
 
 def kind_of(positions: Any) -> str | None:
-    """Returns "real" or "axes", as in `Scheme.reads`, or None for ordinary integers."""
-    if isinstance(positions, Times) or jnp.issubdtype(
+    """Returns "real", "axes" or "real axes", as in `Scheme.reads`, or None for plain integers."""
+    is_real = isinstance(positions, Times) or jnp.issubdtype(
         getattr(positions, "dtype", int), jnp.floating
-    ):
-        return "real"
-    return "axes" if getattr(positions, "ndim", 2) == 3 else None
+    )
+    has_axes = len(getattr(positions, "shape", ())) == 3
+    return " ".join(["real"] * is_real + ["axes"] * has_axes) or None
 
 
 def reads(scheme: Scheme, coordinates: Any) -> bool:
     """Whether any part of `scheme` takes these real positions, or those with several axes."""
-    return any(kind_of(coordinates) in (part.reads or ()) for part in scheme.parts)
+    kinds = set((kind_of(coordinates) or "").split())
+    return bool(kinds) and any(kinds <= set(part.reads or ()) for part in scheme.parts)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy, whose results are known when compiling, unless `jit` hides any of these numbers."""
+    return jnp if any(isinstance(x, jax.core.Tracer) for x in arrays) else np
 
 
 def count_positions(segment_ids: Int[Array, "b n"]) -> Int[Array, "b n"]:
     """Numbers the tokens of each segment from 0, skipping padding, which gets 0.
 
-    >>> count_positions(jnp.array([[0, 1, 1, 0, 1, 2, 2]])).tolist()
-    [[0, 0, 1, 0, 2, 0, 1]]
+    >>> count_positions(jnp.array([[0, 1, 1, 0, 2, 2, 1]])).tolist()
+    [[0, 0, 1, 0, 0, 1, 2]]
     """
-    real = segment_ids != 0
-    count = jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1
-    # The id of the latest real token, carried over any padding after it.
-    latest = jax.lax.associative_scan(lambda a, b: jnp.where(b != 0, b, a), segment_ids, axis=1)
-    starts = latest != jnp.pad(latest[:, :-1], [(0, 0), (1, 0)])
-    return jnp.where(real, count - jax.lax.cummax(jnp.where(starts, count, 0), axis=1), 0)
+    return jnp.asarray(sum_earlier(segment_ids, 1))
+
+
+def query_positions(ids: Any, kv_ids: Any, causal: bool) -> Int[Array | np.ndarray, "#b q"]:
+    """Puts queries with ids of their own where they would be without padding or other segments.
+
+    So they are the last of their segment's keys. Under causal order, each is level with its slot.
+
+    >>> query_positions(np.array([[1, 1, 0]]), np.array([[1, 1, 1, 0, 0]]), False).tolist()
+    [[1, 2, 0]]
+    """
+    xp, rows = namespace(ids, kv_ids), max(len(ids), len(kv_ids))
+    ids, kv_ids = (xp.broadcast_to(x, (rows, x.shape[1])) for x in (ids, kv_ids))
+    queries, keys = ids.shape[1], kv_ids.shape[1]
+    if causal:  # Each query goes just before the key of its slot, and only keys count.
+        length = max(queries, keys)
+        both = xp.stack([xp.pad(x, [(0, 0), (length - x.shape[1], 0)]) for x in (ids, kv_ids)], -1)
+        counts = sum_earlier(both.reshape(rows, -1), xp.arange(2 * length, dtype=np.int32) % 2)
+        return counts[:, -2 * queries :: 2]
+    # All keys count up, and then the queries, from the last, count down.
+    steps = xp.where(xp.arange(keys + queries) < keys, np.int32(1), np.int32(-1))
+    counts = sum_earlier(xp.hstack([kv_ids, ids[:, ::-1]]), steps)
+    return (counts[:, : keys - 1 : -1] - 1) * (ids != 0)
+
+
+def sum_earlier(ids: Any, numbers: Any) -> Int[Array | np.ndarray, "b n"]:
+    """For each real token, the sum of `numbers` over the earlier ones of its segment."""
+    xp = namespace(ids, numbers)
+    ids = xp.asarray(ids)
+    order = xp.argsort(ids, axis=1, stable=True)
+    ordered, numbers = (
+        xp.take_along_axis(xp.broadcast_to(x, ids.shape), order, 1) for x in (ids, numbers)
+    )
+    before = xp.cumsum(numbers, 1) - numbers
+    starts = xp.arange(ids.shape[1]) * (ordered != xp.roll(ordered, 1, 1))
+    first = (np.maximum.accumulate if xp is np else jax.lax.cummax)(starts, axis=1)
+    sums = ((before - xp.take_along_axis(before, first, 1)) * (ordered != 0)).astype(np.int32)
+    return xp.take_along_axis(sums, xp.argsort(order, axis=1), 1)
 
 
 def continue_positions(
     past_positions: Int[Array, "b p"], past_ids: Int[Array, "b p"], segment_ids: Int[Array, "b n"]
 ) -> Int[Array, "b n"]:
-    """Like `count_positions`, but the segment of the last real past token carries on from it."""
-    slots = jnp.where(past_ids != 0, jnp.arange(past_ids.shape[1]), -1)
-    is_last = (slots == slots.max(1, keepdims=True)) & (past_ids != 0)
-    last_id, last_position = (
-        (x * is_last).sum(1, keepdims=True, dtype=jnp.int32) for x in (past_ids, past_positions)
-    )
-    carries_on = (segment_ids == last_id) & (segment_ids != 0)
-    return count_positions(segment_ids) + jnp.where(carries_on, last_position + 1, 0)
+    """Like `count_positions`, but each segment carries on from its last past token."""
 
+    def start(ids: Int[Array, " b"]) -> Int[Array, " b"]:
+        same = (past_ids == ids[:, None]) & (past_ids != 0)
+        last = jnp.where(same, jnp.arange(past_ids.shape[1]), -1).max(1, keepdims=True)
+        return jnp.where(last >= 0, jnp.take_along_axis(past_positions, last, 1) + 1, 0)[:, 0]
 
-def since_start(ids: Int[Array, "#b n"], kv_ids: Int[Array, "#b k"]) -> Int[Array, "#b n"]:
-    """How far each of the last n slots lies from the first key of its segment.
-
-    >>> ids = jnp.array([[0, 2, 2, 0, 2, 1, 1]])
-    >>> since_start(ids, ids).tolist()
-    [[0, 0, 1, 3, 3, 0, 1]]
-    """
-
-    def starts(ids: jax.Array, kv_ids: jax.Array) -> jax.Array:
-        ordered, slots = jax.lax.sort((kv_ids, jnp.arange(len(kv_ids), dtype=jnp.int32)))
-        return slots.at[jnp.searchsorted(ordered, ids, method="scan_unrolled")].get(mode="clip")
-
-    slots = jnp.arange(kv_ids.shape[1] - ids.shape[1], kv_ids.shape[1], dtype=jnp.int32)
-    return slots - jnp.vectorize(starts, signature="(n),(k)->(n)")(ids, kv_ids)
+    ids = jnp.asarray(segment_ids)
+    # Outside `jit`, even a loop with no turns would be compiled at every step.
+    few = ids.shape[1] <= _AT_ONCE
+    starts = jax.vmap(start)(ids.T) if few else jax.lax.map(start, ids.T, batch_size=_AT_ONCE)
+    return count_positions(segment_ids) + starts.T

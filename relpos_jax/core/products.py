@@ -3,6 +3,7 @@
 Letters in shapes: b batch, h head, q query, k key, d head width, r label.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,17 @@ Einsum = Callable[[str, jax.Array, jax.Array], jax.Array]
 def wide(dtype: Any) -> jnp.dtype:
     """The type of logits, softmax and sums: never narrower than float32."""
     return jnp.promote_types(dtype, jnp.float32)
+
+
+def by_default(precision: Any) -> contextlib.AbstractContextManager[Any]:
+    """Gives `precision` to the products that name none, such as those in a scheme's own code."""
+    if precision is None:
+        return contextlib.nullcontext()
+    if isinstance(precision, jax.lax.DotAlgorithmPreset):
+        return jax.default_matmul_precision(precision.name)
+    # A precision for each operand, or an algorithm, has no such name, and gets the highest.
+    level = jax.lax.Precision("highest" if isinstance(precision, tuple) else precision)
+    return jax.default_matmul_precision(level.name.lower())
 
 
 def product(spec: str, a: jax.Array, b: jax.Array, dtype: Any, precision: Any) -> jax.Array:

@@ -28,37 +28,40 @@ class Keys(NamedTuple):
     slots: Any
     positions: Any
     segment_ids: Any
-    extras: Any
-    """With the scores' integers. Of these, only the arrays that go by key travel."""
+    functions: Any
+    """The extras, their integers and the rules. Of these, only the arrays that go by key travel."""
 
     @classmethod
     def of(cls, inputs: AttentionInputs) -> "Keys":
-        pairs = inputs.pairs
-        places = pairs.kv_slots, pairs.kv_positions, pairs.visibility.kv_segment_ids
-        return cls(inputs.k, inputs.v, *places, (inputs.extras, pairs.score_integers))
+        pairs, seen = inputs.pairs, inputs.pairs.visibility
+        places = pairs.kv_slots, pairs.positions and pairs.positions.kv, seen.kv_segment_ids
+        return cls(inputs.k, inputs.v, *places, (inputs.extras, pairs.integers, seen.rules))
 
     def into(self, inputs: AttentionInputs) -> AttentionInputs:
-        pairs = inputs.pairs.replace(
+        pairs, (extras, integers, rules) = inputs.pairs, self.functions
+        pairs = pairs.replace(
             kv_slots=self.slots,
-            kv_positions=self.positions,
-            score_integers=self.extras[1],
-            visibility=inputs.pairs.visibility.replace(kv_segment_ids=self.segment_ids),
+            positions=pairs.positions and pairs.positions._replace(kv=self.positions),
+            integers=integers,
+            visibility=pairs.visibility.replace(kv_segment_ids=self.segment_ids, rules=rules),
         )
-        return inputs.replace(k=self.k, v=self.v, pairs=pairs, extras=self.extras[0])
+        return inputs.replace(k=self.k, v=self.v, pairs=pairs, extras=extras)
 
     def passed_on(self, axis: str) -> "Keys":
-        moved = _pass_on(self._replace(extras=None), axis)
-        return moved._replace(extras=_pass_on_by_key(self.extras, axis))
+        moved = _pass_on(self._replace(functions=None), axis)
+        return moved._replace(functions=_pass_on_by_key(self.functions, axis))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
 def attend(implementation: str, inputs: AttentionInputs, axis: str) -> Attended:
     """Splits both lengths over `axis` of the mesh in force, and leaves its other axes alone."""
-
-    if (
-        jax.tree.leaves(inputs.extras)
-        and inputs.k.shape[1] == jax.sharding.get_abstract_mesh().shape[axis]
-    ):
+    if inputs.extras.scans:
+        raise InputError(
+            "sequence_axis cannot be used with a scan along the keys, as in CoPE or StickBreaking, "
+            "which needs them all on one device; leave out one of the two."
+        )
+    devices = jax.sharding.get_abstract_mesh().shape[axis]
+    if jax.tree.leaves(Keys.of(inputs).functions) and inputs.k.shape[1] == devices:
         raise InputError("This scheme needs at least two keys on each device; use fewer devices.")
 
     def along(index: int) -> PartitionSpec:

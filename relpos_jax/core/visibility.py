@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from relpos_jax.schemes.pair_score import PairScore
+
 HIDDEN = -1e30
 """The logit of a key that a query does not see. Finite, so that no gradient is NaN."""
 
@@ -15,7 +17,7 @@ FLOOR = HIDDEN / 2
 
 
 class Visibility(struct.PyTreeNode):
-    """Causal order, segments, a mask and a window, answered for each pair or for a whole tile.
+    """Causal order, segments, a mask, a window and rules, answered for a pair or for a tile.
 
     The arrays broadcast against the logits. A slot is an index along the keys' axis, and the
     queries have the last slots.
@@ -25,8 +27,10 @@ class Visibility(struct.PyTreeNode):
     q_segment_ids: Int[Array, "#b 1 q 1"] | None = None
     kv_segment_ids: Int[Array, "#b 1 1 k"] | None = None
     mask: Bool[Array, "#b #h #q #k"] | None = None
-    window: int | None = struct.field(pytree_node=False, default=None)
-    """Only keys under this many slots away are seen."""
+    window: tuple[int, int] | None = struct.field(pytree_node=False, default=None)
+    """Only the keys that lie under so far to the left and to the right are seen."""
+    rules: tuple[PairScore, ...] = ()
+    """The scheme's own; each is False for the pairs that it hides."""
 
     def with_segments(self, q_segment_ids: Any, kv_segment_ids: Any) -> "Visibility":
         return self.replace(q_segment_ids=q_segment_ids, kv_segment_ids=kv_segment_ids)
@@ -34,21 +38,31 @@ class Visibility(struct.PyTreeNode):
     # For a pair.
 
     def hide(
-        self, logits: Float[Array, "*n q k"], q_slots: Any, kv_slots: Any, hidden: float = HIDDEN
+        self,
+        logits: Float[Array, "*n q k"],
+        q_slots: Any,
+        kv_slots: Any,
+        hidden: float = HIDDEN,
+        offsets: Any = None,
     ) -> Float[Array, "*n q k"]:
-        """Replaces the logits of the keys that a query does not see."""
-        rules = [] if self.mask is None else [self.mask]
+        """Replaces the logits of the keys that a query does not see.
+
+        A window goes by `offsets`, which by default are those of the slots.
+        """
+        rules = ([] if self.mask is None else [self.mask]) + [rule() for rule in self.rules]
         if self.causal:
             rules.append(kv_slots <= q_slots)
         if self.window is not None:
-            rules.append(abs(kv_slots - q_slots) < self.window)
+            offsets = kv_slots - q_slots if offsets is None else offsets
+            rules.append((-self.window[0] < offsets) & (offsets < self.window[1]))
         if (ids := self.kv_segment_ids) is not None:
             rules.append((ids == self.q_segment_ids) & (ids != 0))
         for rule in rules:
             logits = jnp.where(rule, logits, hidden)
         return logits
 
-    # For a tile: bounds that spare a back end the tiles in which nothing is seen.
+    # For a tile: bounds that spare a back end the tiles in which nothing is seen. They take
+    # a window to go by slots.
 
     def tiles_seen(
         self, q_slots: Any, kv_slots: Any, height: int, width: int
@@ -57,8 +71,8 @@ class Visibility(struct.PyTreeNode):
         q_slots, kv_slots = q_slots.reshape(1, -1, 1, height), kv_slots.reshape(1, 1, -1, width)
         seen = self.sees_any(*jnp.broadcast_arrays(q_slots[..., -1], kv_slots[..., 0]))
         if self.window is not None:
-            gaps = kv_slots[..., 0] - q_slots[..., -1], q_slots[..., 0] - kv_slots[..., -1]
-            seen &= jnp.maximum(*gaps) < self.window
+            seen &= q_slots[..., 0] - kv_slots[..., -1] < self.window[0]
+            seen &= kv_slots[..., 0] - q_slots[..., -1] < self.window[1]
         if self.q_segment_ids is None or self.kv_segment_ids is None:
             return seen
         q_lowest, q_highest = _id_range(self.q_segment_ids, q_slots.shape)

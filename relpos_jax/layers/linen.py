@@ -95,13 +95,13 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             # As in Flax, the first call only makes room for as many tokens as it is given.
             self._store(multihead.empty_cache(k))
 
-        dropping = self.dropout_rate != 0 and not nn.merge_param(
+        positioning = self._positioning(inputs_q.shape[-1])
+        dropping = (self.dropout_rate != 0 or positioning.draws) and not nn.merge_param(
             "deterministic", self.deterministic, deterministic
         )
         if dropping and dropout_rng is None:
             dropout_rng = self.make_rng("dropout")
 
-        positioning = self._positioning(inputs_q.shape[-1])
         x, weights, updates = multihead.attend(
             positioning,
             positioning.join(self._own_position(positioning, q.shape[-1]), position_params),
@@ -114,7 +114,7 @@ class MultiHeadAttention(nn.MultiHeadAttention):
             cache=cache,
             return_weights=bool(sow_weights),
             dropout_rate=self.dropout_rate if dropping else 0.0,
-            dropout_key=dropout_rng,
+            dropout_key=dropout_rng if dropping else None,
             broadcast_dropout=bool(self.broadcast_dropout),
             precision=self.precision,
         )

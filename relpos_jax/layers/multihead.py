@@ -139,7 +139,18 @@ def attend(
     q, k, v = map(flatten, (q, k, v))
     if not placed and places.matter(positioning.scheme):
         q, keywords = places.with_positions(q, k.shape[1], keywords, call.same)
-    result = positioning.attend(params, q, k, v, **keywords, **options)
+
+    def under(causal: bool) -> Any:
+        return positioning.attend(params, q, k, v, **keywords | {"causal": causal}, **options)
+
+    # Flax says "causal" by a mask in training, and by `decode` afterwards. A scheme with a causal
+    # form of its own, such as T5's, must take that form in both.
+    scheme, mask = positioning.scheme, keywords["mask"]
+    is_square = mask is not None and mask.shape[2:] == (q.shape[1],) * 2 == (k.shape[1],) * 2
+    if causal is None and cache is None and is_square and scheme.for_decoder() != scheme:
+        result = jax.lax.cond(jnp.triu(mask, 1).any(), lambda: under(False), lambda: under(True))
+    else:
+        result = under(keywords["causal"])
     out, weights, filled = jax.tree.map(unflatten, result)
     updates = dict(zip((*CACHE, KEPT), vars(filled).values(), strict=True)) if filled else {}
     return out, weights, {name: x for name, x in updates.items() if jax.tree.leaves(x)}

@@ -119,7 +119,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         elif is_causal:
             causal = True
 
-        dropping = self.dropout_rate != 0 and not self._flag("deterministic", deterministic)
+        draws = self.dropout_rate != 0 or self._positioning.draws
+        dropping = draws and not self._flag("deterministic", deterministic)
         x, weights, updates = multihead.attend(
             self._positioning,
             self._positioning.join(_values(self.position), _values(position_params)),

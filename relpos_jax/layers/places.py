@@ -36,7 +36,7 @@ def same_tokens(q: Any, k: Any) -> Any:
 def matter(scheme: Scheme) -> bool:
     """Whether positions have any effect under `scheme`."""
     in_order = scheme.select(lambda part: not part.needs_edges)
-    return overrides(in_order, "rotate", "terms", "token_terms")
+    return overrides(in_order, "prepare", "rotate", "terms", "token_terms")
 
 
 def with_positions(

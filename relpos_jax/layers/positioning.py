@@ -57,6 +57,11 @@ class Positioning:
         return {part.name for part in self.scheme.parts if self.borrow and part.share_layers}
 
     @property
+    def draws(self) -> bool:
+        """Whether the scheme needs random numbers in training, even without dropout."""
+        return any(part.needs_key for part in self.scheme.parts)
+
+    @property
     def _owned(self) -> Scheme:
         return self.scheme.select(lambda part: part.name not in self.borrowed)
 

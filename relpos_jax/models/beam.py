@@ -131,7 +131,8 @@ def beam_search(
         best_ids=jnp.full((batch, max_length), eos, jnp.int32),
         best_score=jnp.where(idle, jnp.float32(0), -jnp.inf),
     )
-    if overrides(model.arch.of_decoder, "derive"):  # The first step may add arrays to the caches.
+    if overrides(model.arch.of_decoder, "prepare", "derive", "token_terms"):
+        # The first step may add arrays to the caches, or widen their keys.
         start = start._replace(past=jax.tree.map(jnp.zeros_like, jax.eval_shape(step, start).past))
     end = jax.lax.while_loop(lambda search: (search.log_probs > -jnp.inf).any(), step, start)
     return end.best_ids, checks.poison(end.best_score, unpacked)

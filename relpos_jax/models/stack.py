@@ -18,7 +18,6 @@ from relpos_jax.core.positions import (
     count_positions,
     kind_of,
     reads,
-    since_start,
 )
 from relpos_jax.errors import InputError, checks
 from relpos_jax.layers.places import require
@@ -165,14 +164,13 @@ class Stack(nn.Module):
             # To attention, the memory and the new tokens are one sequence.
             segment_ids = jnp.hstack([memory.segment_ids, tokens.segments])
             x = checks.poison(x, tokens.check_unbroken(memory.segment_ids)[:, None, None])
-            positions = scheme.reposition(since_start(segment_ids, segment_ids), segment_ids, keys)
+            positions = scheme.reposition(count_positions(segment_ids), segment_ids, keys)
         if past is not None and tokens.positions is None and tokens.segment_ids is not None:
             x = _refuse_reused_ids(x, counted, tokens.segments, past.caches[0].segment_ids)
         given: jax.Array | Consecutive | None = positions
         if past is None and tokens.positions is None and all(p.keeps_offsets for p in scheme.parts):
             # The fast path: within a segment, the positions have the offsets of the slots.
-            invariant = all(part.shift_invariant for part in scheme.parts)
-            given = None if invariant else Consecutive(positions)
+            given = Consecutive(positions)
             if tokens.segment_ids is not None and memory is None:
                 x = checks.poison(x, tokens.check_unbroken()[:, None, None])
 

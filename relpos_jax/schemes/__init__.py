@@ -3,6 +3,9 @@
 from relpos_jax.schemes.alibi import ALiBi
 from relpos_jax.schemes.axial_rope import AxialRoPE
 from relpos_jax.schemes.base import Scheme
+from relpos_jax.schemes.chunks import Chunks
+from relpos_jax.schemes.cope import CoPE
+from relpos_jax.schemes.crowding import Crowding
 from relpos_jax.schemes.deberta import DeBERTa
 from relpos_jax.schemes.fire import FIRE
 from relpos_jax.schemes.forgetting import Forgetting
@@ -13,16 +16,21 @@ from relpos_jax.schemes.learned import Learned
 from relpos_jax.schemes.log_scale import LogScale
 from relpos_jax.schemes.nope import NoPE
 from relpos_jax.schemes.offset_bias import OffsetBias
+from relpos_jax.schemes.pair_score import PairScore, Scan
 from relpos_jax.schemes.per_layer import PerLayer
+from relpos_jax.schemes.pope import PoPE
 from relpos_jax.schemes.randomized import RandomPositions
 from relpos_jax.schemes.rope import RoPE
 from relpos_jax.schemes.shape import SHAPE
 from relpos_jax.schemes.shaw import Shaw
 from relpos_jax.schemes.side import Side
+from relpos_jax.schemes.sink import Sink
 from relpos_jax.schemes.sinusoidal import Sinusoidal
+from relpos_jax.schemes.soft_cap import SoftCap
+from relpos_jax.schemes.stick_breaking import StickBreaking
 from relpos_jax.schemes.t5 import T5Bias
 from relpos_jax.schemes.table import SCHEMES, default_options, from_config, register
-from relpos_jax.schemes.terms import PairScore, Tables, Terms, TokenTable
+from relpos_jax.schemes.terms import Tables, Terms, TokenTable
 from relpos_jax.schemes.times import Times
 from relpos_jax.schemes.window import Window
 from relpos_jax.schemes.xl import TransformerXL
@@ -33,6 +41,9 @@ __all__ = [
     "SHAPE",
     "ALiBi",
     "AxialRoPE",
+    "Chunks",
+    "CoPE",
+    "Crowding",
     "DeBERTa",
     "Forgetting",
     "Graph",
@@ -44,12 +55,17 @@ __all__ = [
     "OffsetBias",
     "PairScore",
     "PerLayer",
+    "PoPE",
     "RandomPositions",
     "RoPE",
+    "Scan",
     "Scheme",
     "Shaw",
     "Side",
+    "Sink",
     "Sinusoidal",
+    "SoftCap",
+    "StickBreaking",
     "T5Bias",
     "Tables",
     "Terms",

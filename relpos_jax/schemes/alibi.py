@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.pair_score import PairScore
 from relpos_jax.schemes.side import Side
-from relpos_jax.schemes.terms import PairScore, Terms
+from relpos_jax.schemes.terms import Terms
 from relpos_jax.schemes.times import Times
 
 

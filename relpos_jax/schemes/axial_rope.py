@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes import angles
-from relpos_jax.schemes.base import Scheme
-from relpos_jax.schemes.grid import rows_and_columns
+from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.grid import check_fills, rows_and_columns
+from relpos_jax.schemes.side import Side
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,10 @@ class AxialRoPE(Scheme):
     def __post_init__(self) -> None:
         checks.integer("width", self.width, 1)
         checks.above("base", self.base, 1)
+
+    def prepare(self, params: Params, queries: Side, keys: Side) -> tuple[jax.Array, jax.Array]:
+        check_fills(keys, self.width)
+        return super().prepare(params, queries, keys)
 
     def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         cells = rows_and_columns(positions, self.width)

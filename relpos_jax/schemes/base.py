@@ -18,7 +18,7 @@ from relpos_jax.schemes.terms import Terms, total
 Params = Mapping[str, Any]
 Positions = Int[Array, "#b n"]
 
-_IN_ATTENTION = ("rotate", "terms", "token_terms")
+_IN_ATTENTION = ("prepare", "rotate", "terms", "token_terms")
 _PROMISES = {
     "keeps_offsets": ("reposition",),
     "shift_invariant": _IN_ATTENTION,
@@ -44,7 +44,13 @@ class Scheme:
     """Whether its tables go by the `edges` of a call."""
 
     needs_inputs: ClassVar[bool] = False
-    """Whether `derive` reads the layer's input."""
+    """Whether `derive` or `prepare` reads the layer's input."""
+
+    needs_causal: ClassVar[bool] = False
+    """Whether it has a meaning only where no query sees a later key."""
+
+    needs_key: ClassVar[bool] = False
+    """Whether it draws random numbers in training, from `Side.random_keys`."""
 
     reads: ClassVar[tuple[str, ...] | None] = ()
     """The positions that it takes besides integers: "real" ones, or those with several "axes"."""
@@ -59,7 +65,7 @@ class Scheme:
     """
 
     shift_invariant: ClassVar[bool | None] = True
-    """True promises that its rotation and its terms together depend on offsets alone.
+    """True promises that `prepare` and its terms together depend on offsets alone.
 
     They may then be given a packed sequence's slots in place of its positions.
     """
@@ -95,24 +101,32 @@ class Scheme:
         """Returns the parameters for one attention layer."""
         return {}
 
+    def prepare(self, params: Params, queries: Side, keys: Side) -> tuple[jax.Array, jax.Array]:
+        """Returns the q and k [b, n, heads, width] whose product is taken. A cache keeps that k.
+
+        It works token by token, and may widen both alike.
+        """
+        q, k = (self.rotate(side.vectors, side.positions) for side in (queries, keys))
+        return q, k
+
     def rotate(self, x: Float[Array, "b n h d"], positions: Positions) -> Float[Array, "b n h d"]:
-        """Transforms queries or keys, token by token."""
+        """A short form of `prepare`, for a scheme that treats queries and keys alike."""
         return x
 
     def terms(self, params: Params, num_heads: int, scale: float) -> Terms:
-        """Returns what is added for each pair of a query and a key."""
+        """A short form of `token_terms`, for a scheme that need not know the tokens."""
         return Terms()
 
     def derive(self, params: Params, vectors: Float[Array, "b n h d"], inputs: Any) -> Any:
         """Returns arrays [b, n, ...] for `token_terms`, which a cache keeps for its keys.
 
-        It works token by token, on the queries or the keys before rotation. `inputs` is the
+        It works token by token, on the queries or the keys before `prepare`. `inputs` is the
         layer's input [b, n, features] if the scheme `needs_inputs`.
         """
         return None
 
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
-        """Like `terms`, which it replaces, for a scheme that needs to know the tokens."""
+        """Returns what the scheme does to each pair of a query and a key."""
         return self.terms(params, queries.vectors.shape[2], scale)
 
     def query_factor(
@@ -122,7 +136,7 @@ class Scheme:
         return None
 
     def for_decoder(self) -> Scheme:
-        """Returns the form that a causal stack uses."""
+        """Returns the form that causal attention uses."""
         return self
 
     def for_width(self, features: int) -> Scheme:
@@ -219,7 +233,7 @@ class Sum(Scheme):
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"The scheme {name!r} occurs twice in a sum; give it once.")
-        turning = [part for part in self.parts if overrides(part, "rotate")]
+        turning = [part for part in self.parts if overrides(part, "prepare", "rotate")]
         if len(turning) > 1 and any(getattr(part, "_undoes_rotation", False) for part in turning):
             raise InputError(f"{self!r} has a clipped rotation beside another; leave one out.")
         if self.length_limit is not None and self.length_limit < 1:

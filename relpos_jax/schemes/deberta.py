@@ -55,9 +55,6 @@ class DeBERTa(Scheme):
         keys = dict(zip(("keys", "queries"), jax.random.split(key), strict=True))
         return {name: draw(key, (*shape, head_dim)) for name, key in keys.items()}
 
-    def derive(self, params: Params, vectors: jax.Array, inputs: jax.Array) -> jax.Array:
-        return vectors  # The table must meet each key as it was before any rotation.
-
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
         # From the start of each side's last bucket on, nothing changes: a clip, like Shaw's.
         distances = np.arange(self.max_distance + 1)
@@ -68,5 +65,5 @@ class DeBERTa(Scheme):
         rows = self.buckets(np.arange(-left, right + 1))
         return Terms(
             tables=(Tables((left, right), keys=params["keys"][rows]),),
-            key_tables=(TokenTable((left, right), scale * params["queries"][rows], keys.derived),),
+            key_tables=(TokenTable((left, right), scale * params["queries"][rows], keys.vectors),),
         )

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 
 from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.pair_score import PairScore
+from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.terms import Terms
 
 
@@ -50,12 +52,13 @@ class FIRE(Scheme):
             "out_kernel": drawn[:, 2:] * self.hidden**-0.5,
         }
 
-    def terms(self, params: Params, num_heads: int, scale: float) -> Terms:
-        return Terms(scores=(jax.tree_util.Partial(self._score, params),))
+    def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
+        i, j = queries.positions[..., None], keys.positions[..., None]
+        return Terms(pair_scores=(PairScore.of(self._score, i, j, params),))
 
-    def _score(self, params: Params, q: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+    def _score(self, i: jax.Array, j: jax.Array, params: Params) -> jax.Array:
         c, threshold = jnp.abs(params["c"]), jnp.abs(params["multiple"] * self.threshold)
-        distances = jnp.log1p(c * jnp.abs(i[:, :, None] - j[:, None, :]))
-        x = distances / (jnp.log1p(c * jnp.maximum(i, threshold))[:, :, None] + 1e-6)
-        hidden = jax.nn.relu(x[..., None] * params["in_kernel"] + params["in_bias"])
+        distances = jnp.log1p(c * jnp.abs(i - j))
+        x = distances / (jnp.log1p(c * jnp.maximum(i, threshold)) + 1e-6)
+        hidden = jax.nn.relu(x[:, 0, ..., None] * params["in_kernel"] + params["in_bias"])
         return jnp.einsum("bqkf,fh->bhqk", hidden, params["out_kernel"])

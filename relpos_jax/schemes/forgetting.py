@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.pair_score import PairScore
 from relpos_jax.schemes.side import Side
-from relpos_jax.schemes.terms import PairScore, Terms
+from relpos_jax.schemes.terms import Terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,15 +62,24 @@ class Forgetting(Scheme):
         # Sorting joins the pieces of a segment, so that no other's gates lie between them.
         order = jnp.argsort(keys.segment_ids, axis=1, stable=True)[..., None]
         gates = jnp.take_along_axis(jnp.where(keys.real[..., None], keys.derived, 0), order, 1)
-        sums = jnp.take_along_axis(jnp.cumsum(gates, axis=1), jnp.argsort(order, axis=1), 1)
-        of_queries, own_gates = (
+        back = jnp.argsort(order, axis=1)
+        sums = tuple(jnp.take_along_axis(x, back, 1) for x in _running_sums(gates))
+        high, low, own_gates = (
             jax.lax.dynamic_slice_in_dim(x, queries.slots[0], len(queries.slots), 1)
-            for x in (sums, keys.derived)
+            for x in (*sums, keys.derived)
         )
         is_a_key = jnp.isclose(own_gates, queries.derived, 1e-2, 1e-6) | ~queries.real[..., None]
-        of_queries = checks.poison(of_queries, is_a_key)
+        of_queries = checks.poison(high, is_a_key), low
         return Terms(pair_scores=(PairScore.of(_between, of_queries, sums),))
 
 
-def _between(of_query: jax.Array, of_key: jax.Array) -> jax.Array:
-    return -jnp.abs(of_query - of_key)
+def _running_sums(gates: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sums in float32, and what their rounding has lost, which grows with the length."""
+    high = jnp.cumsum(gates, axis=1)
+    lost = gates - jnp.diff(high, axis=1, prepend=0)
+    return high, jnp.cumsum(jax.lax.stop_gradient(lost), axis=1)
+
+
+def _between(of_query: tuple[jax.Array, ...], of_key: tuple[jax.Array, ...]) -> jax.Array:
+    # Sums that are near each other subtract exactly, however large they are.
+    return -jnp.abs((of_query[0] - of_key[0]) + (of_query[1] - of_key[1]))

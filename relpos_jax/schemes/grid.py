@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from relpos_jax.errors import checks
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes import initializers
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.side import Side
@@ -15,6 +15,15 @@ from relpos_jax.schemes.terms import Terms
 def rows_and_columns(positions: jax.Array, width: int) -> jax.Array:
     """Returns [#b, n, axes] as it is, and takes [#b, n] to count a grid's cells row by row."""
     return positions if positions.ndim == 3 else jnp.stack(jnp.divmod(positions, width), axis=-1)
+
+
+def check_fills(tokens: Side, width: int) -> None:
+    """One more token, such as a class token, would move every patch by a cell."""
+    if tokens.whole and (length := len(tokens.slots)) % width:
+        raise InputError(
+            f"{length} tokens do not fill a grid of width {width}; correct the width, or give "
+            "each token's cell as positions [batch, length, 2]."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +66,7 @@ class GridShaw(Scheme):
 
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
         """A query has a logit for each row, and a key says which row is its own. So for columns."""
+        check_fills(keys, self.width)
         channels = []
         for axis, (name, size) in enumerate([("rows", self.height), ("columns", self.width)]):
             of_queries, of_keys = (self._one_hot(side, axis, size) for side in (queries, keys))

@@ -5,7 +5,9 @@ import abc
 import jax
 from jaxtyping import Array, Float, Int
 
-from relpos_jax.schemes.base import Params, Positions, Scheme
+from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.pair_score import PairScore
+from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.terms import Terms
 
 
@@ -26,10 +28,10 @@ class OffsetBias(Scheme, abc.ABC):
     def bias(self, params: Params, offsets: Int[Array, "b 1 q k"]) -> Float[Array, "b #h q k"]:
         """Maps offsets [b, 1, q, k] to what is added to the logits, [b, h or 1, q, k]."""
 
-    def terms(self, params: Params, num_heads: int, scale: float) -> Terms:
-        return Terms(scores=(jax.tree_util.Partial(self._score, params),))
+    def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
+        i, j = queries.positions[..., None], keys.positions[..., None]
+        own = Terms(pair_scores=(PairScore.of(self._score, i, j, params),))
+        return super().token_terms(params, queries, keys, scale) + own
 
-    def _score(
-        self, params: Params, q: jax.Array, q_positions: Positions, k_positions: Positions
-    ) -> jax.Array:
-        return self.bias(params, k_positions[:, None, None, :] - q_positions[:, None, :, None])
+    def _score(self, i: jax.Array, j: jax.Array, params: Params) -> jax.Array:
+        return self.bias(params, j - i)

@@ -12,8 +12,9 @@ import numpy as np
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes import angles
 from relpos_jax.schemes.base import Params, Positions, Scheme
+from relpos_jax.schemes.far_keys import FarKeys
 from relpos_jax.schemes.side import Side
-from relpos_jax.schemes.terms import FarKeys, Terms
+from relpos_jax.schemes.terms import Terms
 from relpos_jax.schemes.times import Times
 
 
@@ -131,4 +132,4 @@ class RoPE(Scheme):
         at = functools.partial(jnp.full, (1, 1))
         to_left, to_right = (self.rotate(queries.content, at(x)) for x in (self.clip, -self.clip))
         unturned, positions = self.rotate(keys.derived, at(0)), (queries.positions, keys.positions)
-        return terms + Terms(far_keys=FarKeys(self.clip, to_left, to_right, unturned, positions))
+        return terms + Terms(product=FarKeys(self.clip, to_left, to_right, unturned, positions))

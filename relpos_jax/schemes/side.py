@@ -1,25 +1,45 @@
-"""What a scheme may know about the queries, or about the keys."""
+"""The one record of a side's tokens: the queries, or the keys."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
+from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 
-class Side(NamedTuple):
-    """The keys include those of a cache or a memory. The queries are the last of them."""
+class Side(struct.PyTreeNode):
+    """The queries or the keys of a call. In self-attention, the queries are the last keys.
+
+    `prepare` gets the call's new tokens. `token_terms` gets all the keys, a cache's included.
+    """
 
     vectors: Float[Array, "b n h d"]
-    """The queries, scaled and not rotated; or the keys, rotated."""
-    content: Float[Array, "b n h d"]
-    """The queries plus any `Terms.query_bias`, which is what gets rotated; or the keys again."""
+    """In `prepare`, q or k. In `token_terms`, scale * q, and k as the scheme alone prepares it."""
     positions: Any
     """Integers [#b, n]. Or, for a scheme that `reads` them, `Times` or integers [#b, n, axes]."""
     slots: Int[Array, " n"]
     """Each token's index along the keys' axis."""
-    segment_ids: Int[Array, "#b n"]
-    """Equal within a sequence, and 0 for padding."""
-    derived: Any
+    segment_ids: Any
+    """Integers [#b, n]: equal within a sequence, and 0 for padding."""
+    content: Any = None
+    """In `token_terms`, `vectors` with any `Terms.query_bias` added to the queries."""
+    inputs: Any = None
+    """In `prepare`, the layer's input [b, n, features], if the scheme `needs_inputs`."""
+    derived: Any = None
     """What the scheme's `derive` returned."""
+    random_keys: jax.Array | None = None
+    """In training, a random key for each row, if the scheme `needs_key`. Otherwise None."""
+    whole: bool = struct.field(pytree_node=False, default=False)
+    """Whether each row is known to be one whole sequence, whose positions only count its tokens."""
+
+    # The core's own. It hands each part of a sum a copy with that part's share.
+
+    coordinates: Any = None
+    """Real positions, or those with several axes. `positions` then count the tokens."""
+    alone: dict[str, jax.Array] = struct.field(default_factory=dict)
+    """The keys as each part that reads them prepares them, if others change them too."""
+    consecutive: bool = struct.field(pytree_node=False, default=False)
+    """Whether the positions are known to rise by 1 from slot to slot within each segment."""
 
     @property
     def real(self) -> Bool[Array, "#b n"]:

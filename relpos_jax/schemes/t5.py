@@ -20,10 +20,8 @@ class T5Bias(Scheme):
 
     Half of a side's buckets hold one distance each, and the rest widen logarithmically up to
     `max_distance`. The parameter `bias` has shape [num_buckets, heads]. As in T5, the layers of a
-    stack share it, and a causal stack spends all its buckets on the left side.
-
-    With `attention` or a layer, set `bidirectional=False` yourself for that. T5's own weights need
-    `scale=1`.
+    stack share it, and causal attention spends all the buckets on the left side, unless
+    `bidirectional` says otherwise. T5's own weights need `scale=1`.
 
     >>> T5Bias().buckets(np.array([0, -1, 1, -46, 1000])).tolist()
     [0, 1, 17, 13, 31]
@@ -34,26 +32,32 @@ class T5Bias(Scheme):
 
     num_buckets: int = 32
     max_distance: int = 128
-    bidirectional: bool = True
+    bidirectional: bool | None = None
     _: dataclasses.KW_ONLY
     share_layers: bool = True
     initializer: initializers.Initializer = "normal"
 
     def __post_init__(self) -> None:
-        checks.integer("num_buckets", self.num_buckets, 4 if self.bidirectional else 2)
+        checks.integer("num_buckets", self.num_buckets, 4 if self._two_sided else 2)
         checks.integer("max_distance", self.max_distance, self._per_side // 2 + 1)
-        checks.flags(self, "bidirectional", "share_layers")
+        checks.flags(self, "share_layers")
+        if self.bidirectional is not None:
+            checks.flag("bidirectional", self.bidirectional)
         initializers.resolve(self.initializer)
 
     @property
+    def _two_sided(self) -> bool:
+        return self.bidirectional is None or self.bidirectional
+
+    @property
     def _per_side(self) -> int:
-        return self.num_buckets // 2 if self.bidirectional else self.num_buckets
+        return self.num_buckets // 2 if self._two_sided else self.num_buckets
 
     def buckets(self, offsets: np.ndarray) -> np.ndarray:
         """Returns the bucket of each offset."""
         starts = _bucket_starts(self._per_side, self.max_distance)
-        distances = np.abs(offsets) if self.bidirectional else np.maximum(-offsets, 0)
-        side = self._per_side * (offsets > 0) * self.bidirectional
+        distances = np.abs(offsets) if self._two_sided else np.maximum(-offsets, 0)
+        side = self._per_side * (offsets > 0) * self._two_sided
         return side + np.searchsorted(starts, distances, side="right") - 1
 
     def init(self, key: jax.Array, num_heads: int, head_dim: int) -> dict[str, jax.Array]:
@@ -62,14 +66,14 @@ class T5Bias(Scheme):
     def terms(self, params: Params, num_heads: int, scale: float) -> Terms:
         # From the start of the last bucket on, the bias is constant: a clip, like Shaw's.
         left = _bucket_starts(self._per_side, self.max_distance)[-1]
-        right = left if self.bidirectional else 0
+        right = left if self._two_sided else 0
         # A product, since a GPU would sum the gradient of a look-up in no fixed order.
         one_hot = np.eye(self.num_buckets, dtype=bool)[self.buckets(np.arange(-left, right + 1))]
         bias = jnp.matmul(one_hot, params["bias"], precision="highest")
         return Terms(tables=(Tables((left, right), bias=bias),))
 
     def for_decoder(self) -> Scheme:
-        return dataclasses.replace(self, bidirectional=False)
+        return dataclasses.replace(self, bidirectional=bool(self.bidirectional))
 
 
 @functools.cache

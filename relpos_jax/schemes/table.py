@@ -14,6 +14,9 @@ from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.alibi import ALiBi
 from relpos_jax.schemes.axial_rope import AxialRoPE
 from relpos_jax.schemes.base import Scheme
+from relpos_jax.schemes.chunks import Chunks
+from relpos_jax.schemes.cope import CoPE
+from relpos_jax.schemes.crowding import Crowding
 from relpos_jax.schemes.deberta import DeBERTa
 from relpos_jax.schemes.fire import FIRE
 from relpos_jax.schemes.forgetting import Forgetting
@@ -24,11 +27,15 @@ from relpos_jax.schemes.learned import Learned
 from relpos_jax.schemes.log_scale import LogScale
 from relpos_jax.schemes.nope import NoPE
 from relpos_jax.schemes.per_layer import PerLayer
+from relpos_jax.schemes.pope import PoPE
 from relpos_jax.schemes.randomized import RandomPositions
 from relpos_jax.schemes.rope import RoPE
 from relpos_jax.schemes.shape import SHAPE
 from relpos_jax.schemes.shaw import Shaw
+from relpos_jax.schemes.sink import Sink
 from relpos_jax.schemes.sinusoidal import Sinusoidal
+from relpos_jax.schemes.soft_cap import SoftCap
+from relpos_jax.schemes.stick_breaking import StickBreaking
 from relpos_jax.schemes.t5 import T5Bias
 from relpos_jax.schemes.window import Window
 from relpos_jax.schemes.xl import TransformerXL
@@ -55,6 +62,13 @@ SCHEMES: dict[str, type[Scheme]] = {
         LogScale,
         GridShaw,
         AxialRoPE,
+        Sink,
+        SoftCap,
+        PoPE,
+        Chunks,
+        CoPE,
+        StickBreaking,
+        Crowding,
     )
 }
 """The class of each name that a config may use."""

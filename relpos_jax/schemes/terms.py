@@ -2,13 +2,27 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
+
+from relpos_jax.errors import InputError
+from relpos_jax.schemes.far_keys import FarKeys
+from relpos_jax.schemes.pair_score import PairScore, Scan
+
+_JOINED = (
+    "scores",
+    "query_tables",
+    "key_tables",
+    "channels",
+    "pair_scores",
+    "sees",
+    "scans",
+    "maps",
+)
 
 
 def total(arrays: Iterable[jax.Array | None]) -> jax.Array | None:
@@ -58,54 +72,25 @@ class TokenTable(struct.PyTreeNode):
     vectors: Float[Array, "b n #h f"]
 
 
-class PairScore(struct.PyTreeNode):
-    """Adds `function(*arrays)` to the logits. It is called on tiles of them, of any size.
-
-    The first four axes of each array broadcast against the logits [b, h, q, k].
-    """
-
-    function: Callable[..., jax.Array] = struct.field(pytree_node=False)
-    arrays: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, function: Callable[..., jax.Array], of_queries: Any, of_keys: Any) -> "PairScore":
-        """Takes trees of arrays [#b, n, #h, ...], which `function` gets with a unit axis added."""
-        rows = jax.tree.map(lambda x: x.swapaxes(1, 2)[:, :, :, None], of_queries)
-        return cls(function, (rows, jax.tree.map(lambda x: x.swapaxes(1, 2)[:, :, None], of_keys)))
-
-
-class FarKeys(struct.PyTreeNode):
-    """Where the offset is over `clip`, either way, these take the place of q and k."""
-
-    clip: int = struct.field(pytree_node=False)
-    to_left: Float[Array, "b q h d"]
-    """The scaled queries, for the keys that lie far before them."""
-    to_right: Float[Array, "b q h d"]
-    keys: Float[Array, "b k kv_heads d"]
-    positions: tuple[Any, Any]
-    """Of the queries and of the keys."""
-
-
 class Terms(struct.PyTreeNode):
-    """What a scheme adds to attention. For a query i and a key j, whose pair has the label r:
+    """What a scheme does to attention. For a query i and a key j, whose pair has the label r:
 
-        logit[i,j] = scale * ((q[i] + query_bias) . k[j] + q[i] . keys[r]) + bias[r]
-                     - slopes * |offset| + scores(i, j)
-        out[i]     = sum over j of weight[i,j] * (v[j] + values[r])
-
-    The last five fields add further logits. They need the tokens, so `token_terms` returns them.
+    logit[i,j] = scale * ((q[i] + query_bias) . k[j] + q[i] . keys[r]) + bias[r]
+                 - slopes * |offset| + pair_scores(i, j)
+    weight[i]  = the softmax of maps(scans(logit[i])) over the keys that i sees, and the sink
+    out[i]     = sum over j of weight[i,j] * (v[j] + values[r])
     """
 
     tables: tuple[Tables, ...] = ()
     """They hold `keys`, `values` and `bias`, and say how a pair gets its label."""
     query_bias: Float[Array, "h d"] | None = None
-    """Is added to each query where it meets the keys themselves."""
+    """Is added to each query before `prepare`, so `terms` must return it."""
     slopes: Float[Array, " h"] | None = None
     """For each head, what a logit loses with each step of distance."""
     scores: tuple[jax.tree_util.Partial, ...] = ()
-    """Each maps (scale * q [b, h, q, d], q_positions, k_positions) to logits [b, h, q, k]."""
-    window: int | None = struct.field(pytree_node=False, default=None)
-    """Only the keys whose offset is under this, either way, are seen."""
+    """Pair scores that map (scale * q [b, h, q, d], q_positions, k_positions) to logits."""
+    window: int | tuple[int, int] | None = struct.field(pytree_node=False, default=None)
+    """Only the keys whose offset is under this, either way or (left, right), are seen."""
     query_tables: tuple[TokenTable, ...] = ()
     """Tables that meet vectors of the queries' own."""
     key_tables: tuple[TokenTable, ...] = ()
@@ -113,19 +98,37 @@ class Terms(struct.PyTreeNode):
     channels: tuple[tuple[Float[Array, "#b q #h c"], Float[Array, "#b k 1 c"]], ...] = ()
     """Pairs of further channels for the queries and the keys. Their products are added."""
     pair_scores: tuple[PairScore, ...] = ()
-    """Any function of arrays that have an entry for each token."""
-    far_keys: FarKeys | None = None
-    """Other queries and keys for the pairs beyond a clip, as clipped RoPE needs."""
+    """Are added to the logits."""
+    product: PairScore | FarKeys | None = None
+    """Replaces scale * q . k. It first gets the prepared scale * q and k, laid out as by `of`."""
+    sees: tuple[PairScore, ...] = ()
+    """Each is False where a query does not see a key. Unlike a window, it spares no work."""
+    scans: tuple[Scan, ...] = ()
+    """Change the logits by a sum along each query's keys, after all that is added to them."""
+    maps: tuple[PairScore, ...] = ()
+    """Each first gets the logits, after the scans, and returns new ones, pair by pair."""
+    sink: Float[Array, " h"] | None = None
+    """A logit for each head that joins the softmax, with a value of zero."""
+
+    @property
+    def _sides(self) -> tuple[int, int] | None:
+        if self.window is None or isinstance(self.window, tuple):
+            return self.window
+        return self.window, self.window
 
     def __add__(self, other: "Terms") -> "Terms":
-        lists = ("scores", "query_tables", "key_tables", "channels", "pair_scores")
+        if self.product is not None and other.product is not None:
+            raise InputError("Two schemes of a sum replace the product q . k; leave one out.")
+        windows = [x for x in (self._sides, other._sides) if x is not None]
+        sinks = [x for x in (self.sink, other.sink) if x is not None]
         return Terms(
             tables=_merge(self.tables + other.tables),
             query_bias=total([self.query_bias, other.query_bias]),
             slopes=total([self.slopes, other.slopes]),
-            window=min(filter(None, [self.window, other.window]), default=None),
-            far_keys=self.far_keys or other.far_keys,
-            **{name: getattr(self, name) + getattr(other, name) for name in lists},
+            window=(min(x[0] for x in windows), min(x[1] for x in windows)) if windows else None,
+            product=other.product if self.product is None else self.product,
+            sink=functools.reduce(jnp.logaddexp, sinks) if sinks else None,
+            **{name: getattr(self, name) + getattr(other, name) for name in _JOINED},
         )
 
 

@@ -75,6 +75,8 @@ def _config(record: Values, data: Values) -> Values:
 
 
 def _position(position: Values) -> Values:
+    if position.get("t5", {}).get("bidirectional"):  # A decoder took that for False.
+        position = position | {"t5": position["t5"] | {"bidirectional": None}}
     return _filled(position, {name: x for name, x in _ADDED_OPTIONS.items() if name in position})
 
 

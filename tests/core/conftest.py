@@ -14,7 +14,9 @@ def small_tiles(monkeypatch):
 
 @pytest.fixture
 def platform(request, monkeypatch):
-    """Takes the branches of another platform."""
+    """Takes the branches of another platform, if one is named."""
+    if not request.param:
+        return
 
     def choose(*args, default, **branches):
         return branches.get(request.param, default)(*args)

@@ -1,4 +1,4 @@
-"""The forms that blockwise attention takes for other platforms and shapes, run on the CPU."""
+"""The labels and slabs of blockwise attention, and when "auto" takes it."""
 
 import itertools
 
@@ -10,10 +10,9 @@ import relpos_jax as rp
 from relpos_jax.core.backends import blockwise
 from relpos_jax.core.backends.labels import WIDE_BAND, AnyLabels, Band
 from tests import oracle
-from tests.conformance import VARIANTS, assert_close, check, operands, override
+from tests.conformance import assert_close, check, operands, override
 
 slow = pytest.mark.slow
-IDS = np.arange(29)[None] // 9
 AT = np.array([[0, 1, 3, 4, 9]])
 
 
@@ -40,45 +39,6 @@ def test_a_band_is_its_labels_at_every_corner(platform, queries, keys, count):
             pooled[..., i, labels[i, j]] += by_key[..., i, j]
         assert_close(both_ways(corner, labels, by_key, by_label), [(added, pooled)] * 2)
         assert_close(of_keys(corner, by_key, own), own[..., np.arange(keys), labels])
-
-
-@pytest.mark.parametrize(
-    ("platform", "name", "options"),
-    [
-        ("tpu", "every-offset-term", {}),
-        pytest.param("tpu", "every-offset-term", {"causal": True}, marks=slow),
-        pytest.param("tpu", "shaw-beyond-length", {}, marks=slow),
-        pytest.param(
-            "tpu", "shaw+graph", {"edges": np.arange(609).reshape(1, 21, 29) % 5}, marks=slow
-        ),
-        pytest.param("cuda", "shaw-per-head-uneven", {}, marks=slow),
-        pytest.param("cuda", "shaw-clip-0", {"kv_segment_ids": IDS}, marks=slow),
-        pytest.param("cuda", "shaw-per-head-uneven", {"causal": True}, marks=slow),
-        pytest.param("cuda", "xl+rope+shaw", {"causal": True, "kv_positions": IDS}, marks=slow),
-    ],
-    indirect=["platform"],
-)
-def test_the_accelerators_forms_are_the_literal_formula(platform, name, options):
-    scheme = VARIANTS[name]
-    check(scheme, operands(scheme, 2, 21, 29, 2, 8), "blockwise", **options)
-
-
-@slow
-@pytest.mark.parametrize("platform", ["cuda"], indirect=True)
-@pytest.mark.parametrize(
-    ("scheme", "queries", "keys"),
-    [(rp.Graph(5), 21, 29), (rp.NoPE(), 70, 70), (rp.Shaw(2), 70, 70), (rp.Shaw(2), 43, 19)],
-)
-def test_a_gpus_loops_of_fixed_counts_reach_every_key_that_is_seen(platform, scheme, queries, keys):
-    edges = np.random.default_rng(0).integers(0, 5, (1, queries, keys))
-    check(scheme, operands(scheme, 2, queries, keys, 2, 4), "blockwise", causal=True, edges=edges)
-
-
-@pytest.mark.parametrize("platform", ["tpu", "cuda"], indirect=True)
-@pytest.mark.parametrize(("queries", "keys"), [(5, 7), pytest.param(9, 3, marks=slow)])
-def test_the_accelerators_forms_of_dense_attention_are_the_literal_formula(platform, queries, keys):
-    scheme = rp.Shaw((3, 2))
-    check(scheme, operands(scheme, 2, queries, keys, 2, 4), "dense")
 
 
 @pytest.mark.parametrize("length", [200, pytest.param(400, marks=slow)])

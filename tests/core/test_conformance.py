@@ -1,4 +1,4 @@
-"""Every scheme in every implementation equals its literal formula, gradients included."""
+"""The matrix of schemes, situations and back ends that equal the formula, gradients included."""
 
 import itertools
 
@@ -8,11 +8,11 @@ import pytest
 
 import relpos_jax as rp
 from tests.compiling import default_jit
-from tests.conformance import REGISTERED, VARIANTS, check, operands
+from tests.conformance import IN_ATTENTION, VARIANTS, causal_if_needed, check, operands
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
-SCHEMES = REGISTERED | VARIANTS
+SCHEMES = IN_ATTENTION | VARIANTS
 HEAD_DIM = 8
 
 
@@ -24,7 +24,7 @@ def segments(keys):
 
 def two_sided(rng):
     """Many rows: the dense implementation takes a vector per pair from a table that heads share."""
-    return dict(batch=3, queries=29, keys=29, heads=3), {}
+    return dict(batch=3, queries=30, keys=30, heads=3), {}
 
 
 def causal_packed(rng):
@@ -49,8 +49,8 @@ def irregular(rng):
 
 def masked_dropped(rng):
     """Default positions, under a mask of keys and one dropout mask for all rows and heads."""
-    return dict(batch=2, queries=18, keys=33, heads=2), dict(
-        mask=rng.random((2, 1, 1, 33)) < 0.7,
+    return dict(batch=2, queries=18, keys=35, heads=2), dict(
+        mask=rng.random((2, 1, 1, 35)) < 0.7,
         dropout_rate=0.3,
         dropout_key=jax.random.key(4),
         broadcast_dropout=True,
@@ -68,9 +68,25 @@ def packed_dropped(rng):
     )
 
 
+def long_causal(rng):
+    """Enough blocks of queries for each stage of the causal triangle to have several."""
+    return dict(batch=2, queries=70, keys=70, heads=2), dict(causal=True)
+
+
+def in_pieces(rng):
+    """Padding between the tokens, and segments in no order."""
+    return dict(batch=2, queries=21, keys=21, heads=2), dict(
+        kv_segment_ids=rng.integers(0, 3, (2, 21))
+    )
+
+
 def more_queries(rng):
     ids = dict(q_segment_ids=segments(27), kv_segment_ids=segments(10))
     return dict(batch=2, queries=27, keys=10, heads=2), ids
+
+
+def causal_more_queries(rng):
+    return dict(batch=2, queries=43, keys=19, heads=2), dict(causal=True)
 
 
 def large_batch(rng):
@@ -85,11 +101,12 @@ def prepare(scheme, situation):
     if any(part.needs_edges for part in scheme.parts):
         rows = 1 if situation in (two_sided, large_batch) else sizes["batch"]
         options["edges"] = rng.integers(0, 5, (rows, sizes["queries"], sizes["keys"]))
-    return operands(scheme, head_dim=HEAD_DIM, **sizes), options
+    return operands(scheme, head_dim=HEAD_DIM, **sizes), options | causal_if_needed(scheme)
 
 
 def fits_the_kernel(scheme):
     refused = {"graph", "deberta", "fire", "forgetting", "window"}
+    refused |= {"soft_cap", "chunks", "cope", "stick_breaking"}
     return not any(
         part.name in refused
         or getattr(part, "clamp", 0) is None
@@ -99,42 +116,59 @@ def fits_the_kernel(scheme):
 
 
 def cases():
-    """Compiling is what takes time, so the sums, which have most terms, get most situations."""
-    in_attention = [name for name, scheme in REGISTERED.items() if scheme.in_attention]
-    sums = ["every-offset-term", "shaw+graph", "xl+rope+shaw"]
-    both, every = ["dense", "blockwise"], ["dense", "blockwise", "pallas_tpu"]
+    """Compiling is what takes time, so the sums, which have most terms, get most situations.
+
+    "blockwise@cuda" is the form that blockwise attention takes for that platform, run on the CPU.
+    """
+    offsets, tokens, hooks, scans = (
+        f"every-{x}" for x in ("offset-term", "token-term", "hook", "scan")
+    )
+    both = ["dense", "blockwise"]
     quick = [
-        (REGISTERED, [two_sided], both),
-        (sums[:1], [causal_packed], every),
-        (sums[:2], [irregular], both),
-        (["every-token-term"], [causal_packed], ["blockwise"]),
+        (IN_ATTENTION, [two_sided], ["blockwise"]),
+        (IN_ATTENTION, [irregular], ["dense"]),
+        ([offsets], [causal_packed], [*both, "pallas"]),
+        ([offsets], [two_sided], ["dense", "blockwise@tpu"]),
+        ([tokens, hooks, scans, "rope-clipped"], [causal_packed], ["blockwise"]),
     ]
     slow = [
-        (in_attention, [causal_packed], every),
-        (VARIANTS, [two_sided], both),
-        (["shaw", "shaw-clip-0", *sums[:1]], [packed_dropped], both),
-        ([*in_attention, *VARIANTS], [causal_packed, irregular], ["dense"]),
-        (sums, [causal_packed, irregular], both),
-        (sums, [large_batch], ["dense"]),
-        (["every-token-term", "for-the-kernel"], [irregular], ["blockwise"]),
-        (["every-token-term"], [large_batch], ["dense_cpu"]),
-        (["for-the-kernel", "window-wider-than-a-tile"], [causal_packed], every),
-        (sums[:1], [two_sided, masked_dropped, more_queries], every),
+        (VARIANTS, [two_sided], ["blockwise"]),
+        (VARIANTS, [causal_packed], ["dense"]),
+        ([offsets, tokens, hooks, scans, "shaw+graph"], [irregular], ["blockwise"]),
+        ([offsets, hooks, scans, "fire"], [in_pieces], ["blockwise"]),
+        (["rope-clipped-yarn", "rope-clipped-window"], [causal_packed], ["blockwise"]),
+        (["shaw-clip-0", offsets, "rope-clipped"], [packed_dropped], ["blockwise"]),
+        ([offsets], [packed_dropped, in_pieces, large_batch], ["dense"]),
+        ([offsets], [masked_dropped, more_queries], both),
+        (["shaw", "shaw-per-head-uneven", "shaw+graph"], [two_sided, large_batch], ["dense"]),
+        ([tokens, hooks, "shaw-per-head-uneven"], [large_batch], ["dense_cpu"]),
+        ([offsets, "shaw+graph"], [irregular], ["dense_cpu"]),
+        (["none", "shaw", "t5", "alibi", "for-the-kernel"], [causal_packed], ["pallas"]),
+        ([offsets], [two_sided], ["pallas"]),
+        ([offsets], [causal_packed], ["blockwise@tpu"]),
+        (["shaw-beyond-length", "shaw+graph"], [two_sided], ["blockwise@tpu"]),
+        (["shaw-per-head-uneven"], [two_sided], ["dense@tpu", "dense@cuda", "blockwise@cuda"]),
+        (["shaw"], [causal_more_queries], ["dense@cuda", "blockwise@cuda"]),
+        (["none", "shaw", "cope", "window-wider-than-a-tile"], [long_causal], ["blockwise@cuda"]),
+        (["shaw-clip-0", "graph", "xl+rope+shaw"], [causal_packed], ["blockwise@cuda"]),
+        (["stick_breaking"], [causal_more_queries], ["blockwise"]),
     ]
     chosen = {}
     for groups, marks in ((slow, pytest.mark.slow), (quick, ())):
         for group in groups:
             chosen |= dict.fromkeys(itertools.product(*group), marks)
-    for (name, situation, implementation), marks in chosen.items():
-        if "pallas" not in implementation or (
-            fits_the_kernel(SCHEMES[name]) and situation is not masked_dropped
-        ):
-            label = f"{name}-{situation.__name__}-{implementation}"
-            yield pytest.param(SCHEMES[name], situation, implementation, id=label, marks=marks)
+    for (name, situation, backend), marks in chosen.items():
+        implementation, _, platform = backend.partition("@")
+        label = f"{name}-{situation.__name__}-{backend}"
+        yield pytest.param(
+            SCHEMES[name], situation, implementation, platform, id=label, marks=marks
+        )
 
 
-@pytest.mark.parametrize(("scheme", "situation", "implementation"), list(cases()))
-def test_output_and_gradients_are_the_literal_formula(scheme, situation, implementation):
+@pytest.mark.parametrize(
+    ("scheme", "situation", "implementation", "platform"), list(cases()), indirect=["platform"]
+)
+def test_output_and_gradients_are_the_literal_formula(scheme, situation, implementation, platform):
     arrays, options = prepare(scheme, situation)
     check(scheme, arrays, implementation, **options)
 

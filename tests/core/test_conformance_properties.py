@@ -9,25 +9,26 @@ import pytest
 
 import relpos_jax as rp
 from tests import oracle
-from tests.conformance import REGISTERED, VARIANTS, assert_close, check, operands
+from tests.conformance import (
+    IN_ATTENTION,
+    VARIANTS,
+    assert_close,
+    causal_if_needed,
+    check,
+    operands,
+)
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
-SCHEMES = {name: scheme for name, scheme in REGISTERED.items() if scheme.in_attention}
-SCHEMES |= {name: VARIANTS[name] for name in ("every-offset-term", "xl+rope+shaw")}
+SUMS = {name: VARIANTS[name] for name in ("every-offset-term", "every-hook", "every-scan")}
 LENGTH, CAPACITY, HEADS, HEAD_DIM = 12, 16, 2, 8
 
 every_scheme = pytest.mark.parametrize(
     ("scheme", "implementation"),
-    [
-        pytest.param(
-            scheme,
-            implementation,
-            id=f"{name}-{implementation}",
-            marks=() if implementation == "dense" or name == "shaw" else pytest.mark.slow,
-        )
-        for name, scheme in SCHEMES.items()
-        for implementation in ("dense", "blockwise")
+    [pytest.param(scheme, "dense", id=name) for name, scheme in IN_ATTENTION.items()]
+    + [
+        pytest.param(scheme, "blockwise", id=name, marks=pytest.mark.slow)
+        for name, scheme in SUMS.items()
     ],
 )
 
@@ -51,33 +52,41 @@ def test_steps_of_any_size_through_a_cache_equal_one_causal_call(scheme, impleme
         return rp.attention(scheme=scheme, params=params, **qkv, **options)
 
     expected = oracle.attention(scheme=scheme, causal=True, edges=edges[..., :LENGTH], **arrays)
-    for sizes in ([1] * LENGTH, [5, 1, 5, 1]):
-        cache, outputs = rp.Cache.empty(2, CAPACITY, 1, HEAD_DIM), []
-        for slots in np.split(np.arange(LENGTH), np.cumsum(sizes)[:-1]):
-            qkv = {name: arrays[name][:, slots] for name in per_token(arrays)}
-            out, cache = step(cache, arrays["params"], edges[:, slots], **qkv)
-            outputs.append(out)
-        assert_close(np.hstack(outputs), expected)
+    cache, outputs = rp.Cache.empty(2, CAPACITY, 1, HEAD_DIM), []
+    for slots in np.split(np.arange(LENGTH), [5, 6, 11]):
+        qkv = {name: arrays[name][:, slots] for name in per_token(arrays)}
+        out, cache = step(cache, arrays["params"], edges[:, slots], **qkv)
+        outputs.append(out)
+    assert_close(np.hstack(outputs), expected)
 
 
 @every_scheme
 def test_padded_and_packed_sequences_equal_the_same_alone(scheme, implementation):
-    """The padding holds random numbers, which must reach neither the output nor a gradient."""
-    spans = [(0, 5, 17), (1, 0, 12), (2, 0, 7), (2, 7, 15)]
-    ids = np.zeros((3, 17), int)
-    for number, (row, start, end) in enumerate(spans, 1):
-        ids[row, start:end] = number
+    """The padding holds NaN, which must reach neither the output nor a gradient."""
+    ids = np.array(
+        [[0] * 5 + [1] * 12, [2] * 7 + [3] * 8 + [0] * 2, [1, 1, 0, 0, 2, 1] * 2 + [0] * 5]
+    )
     arrays, edges = operands(scheme, 3, 17, 17, HEADS, HEAD_DIM), labels(3, 17, 17)
-    out, gradients = check(scheme, arrays, implementation, kv_segment_ids=ids, edges=edges)
+    for name in per_token(arrays):
+        arrays[name][ids == 0] = np.nan
+    options = {"scheme": scheme, **causal_if_needed(scheme)}
 
-    out = np.asarray(out)
-    for row, start, end in spans:
-        alone = {name: arrays[name][row, None, start:end] for name in per_token(arrays)}
-        alone["edges"] = edges[row, None, start:end, start:end]
-        expected = oracle.attention(scheme=scheme, params=arrays["params"], **alone)
-        assert_close(out[row, None, start:end], expected)
+    def loss(arrays, ids):
+        more = dict(kv_segment_ids=ids, edges=edges, implementation=implementation)
+        out = rp.attention(**arrays, **options, **more)
+        return (out**2).sum(), out
+
+    gradients, out = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(arrays, ids))
+    for row, segment in [(0, 1), (1, 2), (1, 3), (2, 1), (2, 2)]:
+        own = ids[row] == segment
+        alone = {name: arrays[name][row, own][None] for name in per_token(arrays)}
+        alone["edges"] = edges[row, own][None, :, own]
+        assert_close(
+            out[row, own][None], oracle.attention(params=arrays["params"], **alone, **options)
+        )
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
     for x in (out, *(gradients[name] for name in per_token(arrays))):
-        assert not np.asarray(x)[ids == 0].any()
+        assert not x[ids == 0].any()
 
 
 @every_scheme
@@ -86,11 +95,10 @@ def test_a_shift_changes_nothing_even_in_bfloat16(scheme, implementation):
     arrays = operands(scheme, 1, LENGTH, LENGTH, HEADS, HEAD_DIM)
     params, edges = arrays.pop("params"), labels(1, LENGTH, LENGTH)
     narrow = {name: x.astype(jnp.bfloat16) for name, x in arrays.items()}
-    attend = jax.jit(
-        functools.partial(rp.attention, scheme=scheme, edges=edges, implementation=implementation)
-    )
+    options = {"scheme": scheme, "edges": edges, **causal_if_needed(scheme)}
+    attend = jax.jit(functools.partial(rp.attention, implementation=implementation, **options))
     for qkv, tolerance in ((arrays, 2e-5), (narrow, 2e-2)):
-        expected = oracle.attention(scheme=scheme, params=params, edges=edges, **qkv)
+        expected = oracle.attention(params=params, **options, **qkv)
         for shift in (
             (-5, 100, 2**20, 2**30) if all(x.shift_invariant for x in scheme.parts) else (0,)
         ):

@@ -22,6 +22,9 @@ PARTS = st.one_of(
     st.builds(rp.TransformerXL, st.none() | st.integers(1, 24)),
     st.builds(rp.RoPE, st.sampled_from([10, 10000]), flags),
     st.builds(rp.ALiBi),
+    st.builds(rp.Window, st.tuples(st.integers(1, 24), st.integers(1, 24))),
+    st.builds(rp.SoftCap, st.just(2.0)),
+    st.builds(rp.Sink),
 )
 
 

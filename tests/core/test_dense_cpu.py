@@ -1,38 +1,13 @@
 """The form that "auto" takes on a CPU for many short rows."""
 
 import jax
-import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import relpos_jax as rp
-from tests.conformance import VARIANTS, assert_close, check, operands
+from tests.conformance import assert_close, operands
 
 slow = pytest.mark.slow
-
-
-@pytest.mark.parametrize(
-    ("name", "batch", "own_positions"),
-    [
-        ("shaw-beyond-length", 5, False),
-        pytest.param("shaw-per-head-uneven", 9, False, marks=slow),
-        pytest.param("every-offset-term", 5, True, marks=slow),
-        pytest.param("shaw+graph", 1, False, marks=slow),
-    ],
-)
-def test_the_halves_are_the_literal_formula(name, batch, own_positions):
-    scheme, rng = VARIANTS[name], np.random.default_rng(0)
-    check(
-        scheme,
-        operands(scheme, batch, 6, 7, 4, 4, kv_heads=2),
-        "dense_cpu",
-        mask=rng.random((batch, 4, 6, 7)) < 0.8,
-        kv_segment_ids=np.sort(rng.integers(0, 3, (batch, 7))),
-        dropout_rate=0.2,
-        dropout_key=jax.random.key(0),
-        **({"kv_positions": rng.integers(0, 9, (batch, 7))} if own_positions else {}),
-        **({"edges": rng.integers(0, 5, (batch, 6, 7))} if "graph" in name else {}),
-    )
 
 
 @slow

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.core.places import Places, consecutive_rows
+from relpos_jax.core.sides import consecutive_rows
+from relpos_jax.schemes import Side
 from tests import oracle
 from tests.conformance import assert_close, check, operands
 
@@ -32,8 +33,8 @@ def test_a_row_is_consecutive_if_every_pair_in_a_segment_has_the_offset_of_its_s
     right = at[1][:, None] - at[0][:, :, None] == slots[1] - slots[0][:, None]
 
     def rows(at, ids):
-        sides = zip(slots, at, ids if with_ids else [None] * 2, strict=True)
-        return consecutive_rows(*(Places(*side, consecutive=False) for side in sides))
+        sides = zip(at, slots, ids if with_ids else [None] * 2, strict=True)
+        return consecutive_rows(*(Side(None, *side) for side in sides))
 
     found = rows(at, ids)
     np.testing.assert_array_equal(jax.jit(rows)(at, ids), found)
@@ -46,7 +47,8 @@ def test_a_row_is_consecutive_if_every_pair_in_a_segment_has_the_offset_of_its_s
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 def test_both_branches_are_the_literal_formula(implementation, positions):
     arrays = operands(SCHEME, 2, 15, 19, 2, 4)
-    check(SCHEME, arrays, implementation, kv_positions=positions, kv_segment_ids=IDS)
+    ids = {"q_segment_ids": IDS[:, 4:], "kv_segment_ids": IDS}
+    check(SCHEME, arrays, implementation, kv_positions=positions, **ids)
 
 
 @pytest.mark.parametrize("implementation", KERNELS)

@@ -116,7 +116,7 @@ def test_what_a_scheme_cannot_take_is_named(scheme, options, message):
 
 
 def test_a_token_beyond_the_grid_never_gives_a_number():
-    arrays = operands(rp.GridShaw(2, 2), 1, 5, 5, 1, 4)
+    arrays = operands(rp.GridShaw(2, 2), 1, 6, 6, 1, 4)
     attend = functools.partial(rp.attention, scheme=rp.GridShaw(2, 2))
     with pytest.raises(rp.InputError, match="raise the grid's height or width"):
         attend(**arrays)

@@ -16,10 +16,11 @@ from tests.models.literal import VOCAB, tiny
 slow = pytest.mark.slow
 RICH = small("learned+shape+shaw+t5+rope")
 IN_SUMS = ("inkling", "window", "log_scale", "deberta", "fire", "forgetting", "grid", "axial_rope")
+IN_SUMS += ("sink", "soft_cap", "pope", "chunks", "crowding")
 SCHEMES = {
     name: scheme if scheme.stands_alone else small(f"sinusoidal+{name}+shaw")
     for name, scheme in REGISTERED.items()
-    if name not in IN_SUMS
+    if name not in IN_SUMS and not scheme.needs_causal
 }
 
 # Rows padded on the left, padded on the right, and packed. Padding holds random ids.
@@ -78,6 +79,12 @@ def in_steps(model, variables, tokens, state, sizes):
             small("sinusoidal+inkling+window+log_scale,sinusoidal+deberta+fire+forgetting"),
             dict(num_layers=3),
             id="per-layer",
+            marks=slow,
+        ),
+        pytest.param(
+            small("sink+soft_cap+chunks+crowding"),
+            dict(num_layers=1, decoder_position=small("pope+cope+stick_breaking")),
+            id="hooks",
             marks=slow,
         ),
         pytest.param(

@@ -95,3 +95,9 @@ def test_the_kernel_that_is_gone_gives_way_to_auto(stored):
 
     record = migrated(stored, "2/runs/translation/config.json", named)
     assert record["model"]["implementation"] == "auto"
+
+
+def test_a_stored_t5_bias_stays_one_sided_in_a_decoder(stored):
+    names = [x for x in stored if x.endswith("config.json")]
+    assert names and all(stored[x]["position"]["t5"]["bidirectional"] is True for x in names)
+    assert all(migrated(stored, x)["position"]["t5"]["bidirectional"] is None for x in names)

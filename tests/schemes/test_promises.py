@@ -95,10 +95,12 @@ def test_the_function_restarts_positions_in_each_segment(implementation):
     alone = attend({name: x[:, 10:] for name, x in arrays.items()})
     assert_close(attend(arrays, kv_segment_ids=SEGMENTS)[:, 10:], alone)
     last = arrays | {"q": arrays["q"][:, 13:]}
-    assert_close(attend(last, kv_segment_ids=SEGMENTS), alone[:, 3:])
+    assert_close(
+        attend(last, q_segment_ids=SEGMENTS[:, 13:], kv_segment_ids=SEGMENTS), alone[:, 3:]
+    )
 
 
-def test_a_restart_keeps_the_offsets_of_segments_in_pieces():
+def test_a_scheme_that_promises_nothing_counts_the_tokens_of_segments_in_pieces():
     @dataclasses.dataclass(frozen=True)
     class Unpromised(rp.RoPE):
         def rotate(self, x, positions):

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 
 import jax
 
+from relpos_jax.core import meshes
 from relpos_jax.core.backends import (
     blockwise,
     cudnn,
     dense,
     dense_cpu,
+    far_keys,
     features,
     refusals,
     tpu,
@@ -34,36 +36,37 @@ class Backend:
 
 
 _ALL = frozenset(Feature)
-_OF_KERNELS = frozenset({Feature.PAIR_TERMS, Feature.SEGMENTS, Feature.FLOAT32})
+_OF_KERNELS = frozenset({Feature.PAIR_TERMS, Feature.SINK, Feature.SEGMENTS, Feature.FLOAT32})
 BACKENDS = {
-    "dense": Backend(dense.attend, _ALL),
-    "dense_cpu": Backend(dense_cpu.attend, _ALL),
-    "blockwise": Backend(blockwise.attend, _ALL - {Feature.WEIGHTS}),
+    "dense": Backend(far_keys.by_pair(dense.attend), _ALL),
+    "dense_cpu": Backend(far_keys.by_pair(dense_cpu.attend), _ALL),
+    "blockwise": Backend(far_keys.in_parts(blockwise.attend), _ALL - {Feature.WEIGHTS}),
     "pallas_tpu": Backend(tpu.attend, _OF_KERNELS, ("default", "cpu")),
     "cudnn": Backend(cudnn.attend, frozenset({Feature.FLOAT16}), ("cuda",)),
 }
 IMPLEMENTATIONS = ("auto", *BACKENDS, "pallas")
 
-ALWAYS_DENSE = 160
-"""Up to this length "auto" is dense everywhere, and so has forward-mode and second derivatives."""
+DENSE_ON_GPU = 160
+"""Up to this length "auto" is dense on a GPU, even where a fused kernel could serve."""
 
 DENSE_ON_TPU = 320
 """The longest length for which "auto" is dense on a TPU, where the logits then fit easily."""
 
 DENSE_BYTES_ON_GPU = 512 << 20
-"""On a GPU, "auto" is dense while the float32 logits of all rows and heads take at most this."""
+"""On a GPU, "auto" is dense while the float32 logits of each device take at most this."""
 
 
 def auto(inputs: AttentionInputs) -> str:
     if inputs.return_weights:
         return "dense"
-    (batch, queries, heads, _), keys = inputs.q.shape, inputs.k.shape[1]
+    queries, keys = inputs.q.shape[1], inputs.k.shape[1]
     if inputs.platform == "cuda":
-        if queries * keys <= ALWAYS_DENSE**2:
+        if queries * keys <= DENSE_ON_GPU**2:
             return "dense"
         if _can_serve("cudnn", inputs):
             return "cudnn"
-        return "dense" if 4 * batch * heads * queries * keys <= DENSE_BYTES_ON_GPU else "blockwise"
+        logits = meshes.rows_and_heads_per_device(inputs.q) * queries * keys
+        return "dense" if 4 * logits <= DENSE_BYTES_ON_GPU else "blockwise"
     if inputs.platform != "cpu":
         return "dense" if queries * keys <= DENSE_ON_TPU**2 else "blockwise"
     if queries * keys > _crossing_on_cpu(inputs) ** 2:
@@ -72,10 +75,15 @@ def auto(inputs: AttentionInputs) -> str:
 
 
 def _crossing_on_cpu(inputs: AttentionInputs) -> int:
-    """The length from which blockwise attention is clearly the faster, as measured."""
-    terms = inputs.terms
-    has_vectors = any(t.keys is not None or t.values is not None for t in terms.tables)
-    return ALWAYS_DENSE if terms.scores or has_vectors else 256
+    """The length from which blockwise attention is the faster, as measured."""
+    terms, pairs = inputs.terms, inputs.pairs
+    if pairs.has_params or terms.product is not None:
+        return 160
+    if all(t.keys is None and t.values is None for t in terms.tables):
+        return 256
+    # Its look-ups are cheap if they keep to a band.
+    by_slots = pairs.consecutive or pairs.consecutive_rows is not None
+    return 104 if by_slots and pairs.edges is None else 160
 
 
 def _can_serve(name: str, inputs: AttentionInputs) -> bool:
@@ -117,7 +125,7 @@ def attend(implementation: str, inputs: AttentionInputs) -> Attended:
     )
     platforms = tuple(x for x in PLATFORMS if x == "default" or x not in alike)
     if platforms == ("default",):
-        return dense.attend(inputs)
+        return BACKENDS["dense"].attend(inputs)
     return _jitted(implementation, platforms, inputs)
 
 

@@ -19,7 +19,7 @@ def attend(inputs: AttentionInputs) -> Attended:
         if tables.queries is not None:
             labels = AnyLabels(pairs.labels(tables), tables.num_labels)
             logits += table_terms.meeting_keys(inputs.einsum, logits, labels, inputs.extras, tables)
-    logits = pairs.add_scores(logits, terms, inputs.table_q.swapaxes(1, 2), inputs.extras)
+    logits = pairs.finish(logits, terms, inputs.extras, inputs.precision)
 
     weights, log_sum_exp = _softmax(pairs.hide(logits))
     kept = pairs.drop(weights)

@@ -19,8 +19,12 @@ class Feature(enum.Enum):
     POSITIONS = "a cache, or q_positions and kv_positions that are not consecutive in each segment"
     SHARDS = "a length split over devices (sequence_axis)"
     EDGES = "graph edges"
-    SCORES = "a score function"
-    PAIR_SCORES = "`bias`, or a score made from the tokens' own arrays"
+    SCORES = "`bias`, or a score function"
+    PRODUCT = "another product in place of q . k"
+    RULES = "a rule for who sees whom"
+    SCANS = "a scan along the keys"
+    MAPS = "a map of the logits"
+    SINK = "a sink"
     KEY_TABLES = "a table that meets the keys"
     WINDOW = "a window"
     FLOAT16 = "float16 inputs"
@@ -31,9 +35,12 @@ class Feature(enum.Enum):
 def needed(inputs: AttentionInputs) -> list[Feature]:
     pairs = inputs.pairs
     is_needed = {
-        Feature.PAIR_SCORES: bool(inputs.extras.scores),
+        Feature.SCORES: bool(inputs.extras.scores),
+        Feature.RULES: bool(pairs.visibility.rules),
+        Feature.SCANS: bool(inputs.extras.scans),
+        Feature.MAPS: bool(inputs.extras.maps),
         Feature.KEY_TABLES: inputs.extras.table_k is not None,
-        Feature.WINDOW: bool(pairs.window or pairs.visibility.window),
+        Feature.WINDOW: pairs.visibility.window is not None,
         Feature.SEGMENTS: pairs.visibility.kv_segment_ids is not None,
         Feature.WEIGHTS: inputs.return_weights,
         Feature.DROPOUT: pairs.dropout_seeds is not None,
@@ -53,6 +60,7 @@ def describe(feature: Feature, by_part: Mapping[Scheme, Terms]) -> str:
 
     def needs(part: Scheme) -> bool:
         features = _of_terms(by_part[part]) | {Feature.POSITIONS: not part.keeps_offsets}
+        features[Feature.SCORES] |= features[Feature.PRODUCT]  # Most products become scores.
         return features.get(feature, False)
 
     return feature.value + "".join(f", which {part!r} needs" for part in filter(needs, by_part))
@@ -63,8 +71,12 @@ def _of_terms(terms: Terms) -> dict[Feature, bool]:
     return {
         Feature.PAIR_TERMS: bool(terms.tables + terms.query_tables) or terms.slopes is not None,
         Feature.EDGES: by_edges,
-        Feature.SCORES: bool(terms.scores),
-        Feature.PAIR_SCORES: bool(terms.pair_scores or terms.far_keys),
+        Feature.SCORES: bool(terms.pair_scores),
+        Feature.PRODUCT: terms.product is not None,
+        Feature.RULES: bool(terms.sees),
+        Feature.SCANS: bool(terms.scans),
+        Feature.MAPS: bool(terms.maps),
+        Feature.SINK: terms.sink is not None,
         Feature.KEY_TABLES: bool(terms.key_tables),
         Feature.WINDOW: terms.window is not None,
     }

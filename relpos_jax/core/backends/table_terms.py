@@ -87,7 +87,7 @@ def _with_labels(
 
     given = labels(inputs.pairs)
     if (rows := inputs.pairs.consecutive_rows) is not None and tables.clip:
-        of_slots = labels(inputs.pairs.replace(consecutive=True))
+        of_slots = labels(inputs.pairs.replace(positions=None))
         if isinstance(of_slots, Band) or _per_pair(table, inputs, of_slots) is not None:
             # Without the checkpoint, the fast branch would fill in zeros for all the other saves.
             general = jax.checkpoint(lambda x: term(x, given))

@@ -33,10 +33,13 @@ class Pairs:
     """Which keys are not padding, [#b, j]."""
     factor: np.ndarray
     """What has multiplied the queries, [b, i, h, 1]."""
+    causal: bool
     far: Any = None
     """Maps q + u to what replaces the rotated product, where that is not NaN."""
     values: np.ndarray | float = 0.0
     rotate: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda x, positions: x
+    product: Any = None
+    """Maps q + u to what replaces the rotated product, if that is not linear in q."""
 
 
 def _vectors(pairs: Pairs, params: Params, labels: Any) -> None:
@@ -68,7 +71,8 @@ def t5_bucket(offset: Any, num_buckets: int, max_distance: int, bidirectional: b
 
 
 def _t5(pairs: Pairs, scheme: Any, params: Params) -> None:
-    buckets = t5_bucket(pairs.offset, scheme.num_buckets, scheme.max_distance, scheme.bidirectional)
+    both = not pairs.causal if scheme.bidirectional is None else scheme.bidirectional
+    buckets = t5_bucket(pairs.offset, scheme.num_buckets, scheme.max_distance, both)
     pairs.bias += params["bias"][buckets]
 
 
@@ -212,6 +216,14 @@ def _axial_rope(pairs: Pairs, scheme: Any, params: Params) -> None:
     pairs.rotate = turn
 
 
+def _pope(pairs: Pairs, scheme: Any, params: Params) -> None:
+    d = pairs.q.shape[-1]
+    angle = pairs.offset[..., None, None] * scheme.base ** (-np.arange(d) / d)
+    cos = np.cos(angle + np.clip(params["phase"], -2 * np.pi, 0))
+    k = np.logaddexp(0, pairs.k)[:, None]
+    pairs.product = lambda q: (np.logaddexp(0, q)[:, :, None] * k * cos).sum(-1)
+
+
 def _nothing(pairs: Pairs, scheme: Any, params: Params) -> None:
     pass
 
@@ -229,9 +241,12 @@ FORMULAS = {
     "forgetting": _forgetting,
     "grid": _grid,
     "axial_rope": _axial_rope,
-    # `attention` itself applies these two, since they need to know who sees whom.
-    **dict.fromkeys(("window", "log_scale"), _nothing),
-    **dict.fromkeys(("none", "sinusoidal", "learned", "shape", "random"), _nothing),
+    "pope": _pope,
+    # These say who sees whom, or need to know it, so `_seen`, `_factor` and `_weights` have them.
+    **dict.fromkeys(("window", "chunks", "log_scale"), _nothing),
+    **dict.fromkeys(("cope", "soft_cap", "stick_breaking", "sink"), _nothing),
+    # These do nothing to attention, at least in evaluation.
+    **dict.fromkeys(("none", "sinusoidal", "learned", "shape", "random", "crowding"), _nothing),
 }
 
 
@@ -282,48 +297,101 @@ def attention(
         of_query = kv_segment_ids[:, -n:] if q_segment_ids is None else q_segment_ids
         of_key, real = kv_segment_ids[:, None, None, :], kv_segment_ids != 0
         seen = seen & (of_query[:, None, :, None] == of_key) & (of_key != 0)
-        if q_positions is None:  # Each segment counts from its first key.
-            i, j = (
-                at - (ids[:, :, None] == kv_segment_ids[:, None]).argmax(-1)
-                for at, ids in ((i, of_query), (j, kv_segment_ids))
-            )
+        i, j = _counted(of_query, kv_segment_ids, causal)
+    counted = j[:, None] - i[:, :, None]
     if kv_positions is not None:
         i, j = kv_positions[:, -n:], kv_positions
     i = i if q_positions is None else q_positions
     i, j = (np.asarray(x, np.result_type(x, np.int64)) for x in (i, j))
     offset = j[:, None] - i[:, :, None]
 
-    named = {part.name: part for part, _ in parts(scheme, {})}
-    if "window" in named:
-        seen = seen & (abs(offset) < named["window"].size)[:, None]
-    factor = np.ones((batch, n, heads, 1))
-    if scaling := named.get("log_scale"):
-        count = np.maximum(seen.sum(-1).swapaxes(1, 2), 1)[..., None]
-        slope = scaling.slope or 1 / math.log(scaling.train_length)
-        factor = 1 + slope * np.log(count / scaling.train_length)
-        factor = factor if scaling.shrink else np.maximum(factor, 1)
-    q = q * factor
+    every = parts(scheme, float64(params or {}))
+    named = {part.name: (part, weights) for part, weights in every}
+    seen = seen & _seen(named, i, j, counted if offset.dtype == float else offset)[:, None]
+    factor = _factor(named, seen)
 
     if kv_inputs is not None:
         kv_inputs = float64(kv_inputs)
         q_inputs = kv_inputs[:, -n:] if q_inputs is None else float64(q_inputs)
-    zeros, u = np.zeros((batch, n, m, heads)), np.zeros((heads, d))
+    zeros, u, inputs = np.zeros((batch, n, m, heads)), np.zeros((heads, d)), (q_inputs, kv_inputs)
     pairs = Pairs(
-        q, offset, edges, u, zeros, +zeros, k, (i, j), (q_inputs, kv_inputs), real, factor
+        q * factor, offset, edges, u, zeros, +zeros, k, (i, j), inputs, real, factor, causal
     )
-    for part, weights in parts(scheme, float64(params or {})):
+    for part, weights in every:
         assert part.name in FORMULAS, f"Write the formula of {part.name!r} in {__file__}."
         FORMULAS[part.name](pairs, part, weights)
-    content = np.einsum("bihd,bjhd->bijh", pairs.rotate(q + pairs.u, i), pairs.rotate(k, j))
+    biased = pairs.q + pairs.u
+    content = np.einsum("bihd,bjhd->bijh", pairs.rotate(biased, i), pairs.rotate(k, j))
     if pairs.far:
-        content = np.where(np.isnan(far := pairs.far(q + pairs.u)), content, far)
+        content = np.where(np.isnan(far := pairs.far(biased)), content, far)
+    if pairs.product:
+        content = pairs.product(q + pairs.u) + (factor[:, :, None, :, 0] - 1) * pairs.product(q)
     logits = (d**-0.5 if scale is None else scale) * (content + pairs.scaled) + pairs.bias
-    logits = (logits.transpose(0, 3, 1, 2) + bias).transpose(0, 2, 3, 1)
-    logits = np.where(seen, logits.transpose(0, 3, 1, 2), -np.inf)
-    any_seen = seen.any(-1, keepdims=True)
-    weights = np.exp(logits - np.where(any_seen, logits.max(-1, keepdims=True), 0))
-    weights /= np.where(any_seen, weights.sum(-1, keepdims=True), 1)
+    weights = _weights(named, pairs.q, logits.transpose(0, 3, 1, 2) + bias, seen)
 
     kept, of_pairs = weights * dropout, np.broadcast_to(pairs.values, (batch, n, m, *v.shape[2:]))
     out = np.einsum("bhij,bjhd->bihd", kept, v) + np.einsum("bhij,bijhd->bihd", kept, of_pairs)
     return (out, weights) if return_weights else out
+
+
+def _counted(of_queries: Any, of_keys: Any, causal: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each segment counts its own keys. Its queries are the last, or level with their slots."""
+    n, m = of_queries.shape[1], of_keys.shape[1]
+
+    def count(ids: Any, others: Any, where: Any) -> np.ndarray:
+        return ((ids[:, :, None] == others[:, None]) & where).sum(-1) * (ids != 0)
+
+    j = count(of_keys, of_keys, np.tri(m, m, -1, bool))
+    if causal:
+        return count(of_queries, of_keys, np.tri(n, m, m - n - 1, bool)), j
+    return count(of_queries, of_keys, True) - count(
+        of_queries, of_queries, np.tri(n, dtype=bool).T
+    ), j
+
+
+def _seen(named: dict[str, Any], i: np.ndarray, j: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """Whom the schemes let a query see, [#b, i, j]."""
+    (n, m), seen = offset.shape[1:3], np.ones(offset.shape[:3], bool)
+    if "window" in named:
+        left, right = np.broadcast_to(named["window"][0].size, 2)
+        seen &= ((-left < offset) & (offset < right)).reshape(*seen.shape, -1).all(-1)
+    if "chunks" in named:
+        size, left = named["chunks"][0].size, named["chunks"][0].left
+        back = i[:, :, None] // size - j[:, None] // size
+        seen &= (back >= 0) & (back <= left)
+    if "stick_breaking" in named:
+        seen &= np.tri(n, m, m - n - 1, bool)
+    return seen
+
+
+def _factor(named: dict[str, Any], seen: np.ndarray) -> np.ndarray:
+    """What multiplies the queries, [b, i, h, 1]."""
+    count = np.maximum(seen.sum(-1).swapaxes(1, 2), 1)[..., None]
+    if "log_scale" not in named:
+        return np.ones(count.shape)
+    scaling = named["log_scale"][0]
+    slope = scaling.slope or 1 / math.log(scaling.train_length)
+    factor = 1 + slope * np.log(count / scaling.train_length)
+    return factor if scaling.shrink else np.maximum(factor, 1)
+
+
+def _weights(named: dict[str, Any], q: np.ndarray, logits: Any, seen: np.ndarray) -> np.ndarray:
+    """From the logits [b, h, i, j], with all that is added to them."""
+    from_j_on = np.tri(logits.shape[-1])
+    if "cope" in named:
+        table = named["cope"][1]["table"]
+        p = np.minimum((seen / (1 + np.exp(-logits))) @ from_j_on, len(table) - 1)
+        shares = np.maximum(1 - abs(p[..., None] - np.arange(len(table))), 0)
+        logits = logits + np.einsum("bihd,bhijd->bhij", q, shares @ table)
+    if "soft_cap" in named:
+        logits = named["soft_cap"][0].cap * np.tanh(logits / named["soft_cap"][0].cap)
+    if "stick_breaking" in named:
+        shares = seen / (1 + np.exp(-logits))
+        after_j = (from_j_on - np.eye(len(from_j_on))).T
+        return shares * (1 - shares[..., None, :] * after_j).prod(-1)
+    logits, any_seen = np.where(seen, logits, -np.inf), seen.any(-1, keepdims=True)
+    top = np.where(any_seen, logits.max(-1, keepdims=True), 0)
+    total = np.exp(logits - top).sum(-1, keepdims=True)
+    if "sink" in named:
+        total += np.exp(named["sink"][1]["sink"][:, None, None] - top)
+    return np.exp(logits - top) / np.where(any_seen, total, 1)

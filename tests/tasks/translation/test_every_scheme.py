@@ -16,14 +16,14 @@ from tests.tasks.translation.toy import PAIRS, configure
 # A model's cost is in tracing and compiling it, so the schemes share a few, as sums.
 SHARED = [
     "inkling+window+log_scale+deberta+fire+forgetting",
-    "grid+axial_rope",
-    "learned+shape+shaw+t5+alibi",
+    "grid+axial_rope+sink+soft_cap+chunks+crowding",
+    "learned+shape+shaw+t5+alibi+pope",
     "sinusoidal+random+xl+rope",
 ]
 NAMES = SHARED + [
     name if scheme.stands_alone else f"sinusoidal+{name}"
     for name, scheme in SCHEMES.items()
-    if not scheme.needs_edges and name not in "+".join(SHARED).split("+")
+    if not (scheme.needs_edges or scheme.needs_causal) and name not in "+".join(SHARED).split("+")
 ]
 
 

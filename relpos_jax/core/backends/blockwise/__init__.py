@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from relpos_jax.core import meshes
 from relpos_jax.core.backends.blockwise.online_softmax import (
     OnlineSoftmax,
     Operands,
@@ -41,20 +42,24 @@ SLAB_LOGITS = 2**17
 class Target(NamedTuple):
     platform: str
     precision: Any
+    rows_and_heads: int
+    """On one device."""
 
-    def tile(self, rows_and_heads: int) -> int:
+    @property
+    def tile(self) -> int:
         if self.platform == "cuda":
-            return max(2 ** (int(math.log2(GPU_TILE_LOGITS / rows_and_heads)) // 2), GPU_LEAST_TILE)
+            bits = int(math.log2(GPU_TILE_LOGITS / self.rows_and_heads))
+            return max(2 ** (bits // 2), GPU_LEAST_TILE)
         return TILE if self.platform == "cpu" else TPU_TILE
 
 
 def attend(inputs: AttentionInputs) -> Attended:
-    small = inputs.terms, inputs.extras
+    small = inputs.terms.replace(sink=None), inputs.extras
     terms, extras = jax.tree.map(lambda x: jnp.asarray(x, wide(x.dtype)), small)
     by_token = Queries(inputs.q, inputs.plain_q), inputs.k, inputs.v
     queries, k, v = jax.tree.map(lambda x: x.swapaxes(1, 2), by_token)
     out, log_sum_exp = _attend(
-        Target(inputs.platform, inputs.precision),
+        Target(inputs.platform, inputs.precision, meshes.rows_and_heads_per_device(inputs.q)),
         Operands(queries, k, v, terms, extras),
         inputs.pairs,
     )
@@ -74,7 +79,7 @@ def _fold(
     counts = [n for n in divisors(heads, heads) if n % group == 0 or group % n == 0]
 
     # At each turn of a loop whose count is not known when compiling, a GPU waits for the host.
-    tiling = Tiling.plan(pairs, terms.tables, target.tile(batch * heads), target.platform == "cuda")
+    tiling = Tiling.plan(pairs, terms.tables, target.tile, target.platform == "cuda")
     in_slabs = target.platform == "cpu"
     most = SLAB_LOGITS // (tiling.height * tiling.width) if in_slabs else batch * heads
 
@@ -85,8 +90,8 @@ def _fold(
         )
         return step(state, slab, OnlineSoftmax(part, slab.take(pairs), tiling, target.precision))
 
-    # A score function's parameters cannot be cut by head.
-    return fold_slabs(batch, [heads] if terms.scores else counts, most, one_slab, state)
+    # A function's parameters cannot be cut by head.
+    return fold_slabs(batch, [heads] if pairs.has_params else counts, most, one_slab, state)
 
 
 def _forward(target: Target, operands: Operands, pairs: Pairs) -> tuple[Any, Any]:

@@ -76,7 +76,7 @@ class OnlineSoftmax:
             def step(state: Any, tile: Tile) -> Any:
                 old_top, old = state
                 logits = self._products(tile, block_q.q, k, by_label)
-                logits = self._scores(tile, logits, block_q, terms, tile.keys.take(of_block, 3))
+                logits = self._finish(tile, logits, terms, tile.keys.take(of_block, 3))
                 logits = tile.pairs.hide(logits)
                 top = jnp.maximum(old_top, logits.max(-1, keepdims=True))
                 weights, decay = jnp.exp(logits - top), jnp.exp(old_top - top)
@@ -108,22 +108,24 @@ class OnlineSoftmax:
             _, d_masses, d_terms = pull_values(d_z)
 
             def step(state: tuple[Operands, ByLabel], tile: Tile) -> tuple[Operands, ByLabel]:
-                scores = functools.partial(
-                    self._scores, tile, self._products(tile, block_q.q, k, by_label)
+                logits, pull_finish = jax.vjp(
+                    functools.partial(self._finish, tile),
+                    self._products(tile, block_q.q, k, by_label),
+                    terms,
+                    tile.keys.take(of_block, 3),
                 )
-                logits, pull_scores = jax.vjp(scores, block_q, terms, tile.keys.take(of_block, 3))
                 weights = jnp.exp(tile.pairs.hide(logits) - log_sum_exp)
                 kept = tile.pairs.drop(weights)
                 d_kept = self._products(tile, d_z, v, d_masses)
                 d_logits = weights * (tile.pairs.drop(d_kept) - mean)
+                d_logits, d_terms, d_extras = pull_finish(d_logits)
 
                 d_q, d_by_label = self._sums(tile, d_logits, k, by_label)
                 d_k = self._sum_over_queries(block_q.q, d_logits)
                 d_v = self._sum_over_queries(d_z, kept)
-                d_block_q, d_terms, d_extras = pull_scores(d_logits)
                 old, old_by_label = state
                 new = Operands(
-                    add(old.queries._replace(q=old.queries.q + d_q), d_block_q),
+                    old.queries._replace(q=old.queries.q + d_q),
                     *tile.keys.add((old.k, old.v), (d_k, d_v), 3),
                     add(old.terms, d_terms),
                     tile.keys.add(old.extras, d_extras, 3),
@@ -163,14 +165,12 @@ class OnlineSoftmax:
     def _tiles(self, block: Block, step: Callable[[Any, Tile], Any], state: Any) -> Any:
         return self.tiling.fold_tiles(block, self.pairs, self.operands.terms.tables, step, state)
 
-    def _scores(
-        self, tile: Tile, logits: jax.Array, queries: Queries, terms: Terms, extras: Extras
-    ) -> jax.Array:
-        """Adds the terms whose gradients are left to autodiff."""
+    def _finish(self, tile: Tile, logits: jax.Array, terms: Terms, extras: Extras) -> jax.Array:
+        """Applies the terms whose gradients are left to autodiff."""
         for labels, tables in zip(tile.labels, terms.tables, strict=True):
             if tables.queries is not None:
                 logits += meeting_keys(self._einsum, logits, labels, extras, tables)
-        return tile.pairs.add_scores(logits, terms, queries.table_q, extras)
+        return tile.pairs.finish(logits, terms, extras, self.precision)
 
     def _label_logits(self, queries: Queries, terms: Terms) -> ByLabel:
         return tuple(label_logits(self._einsum, queries.table_q, t) for t in terms.tables)

@@ -2,7 +2,8 @@
 
 With consecutive positions, a block of queries needs look-ups only in a band of keys around
 itself. Every key to the left of the band has the first label and every key to the right the last,
-so those tiles cost what plain attention costs.
+so those tiles cost what plain attention costs. Under a narrow window, or a scan along the keys, one
+tile holds all that a block sees.
 
 Nothing is padded: a tile that would overhang the end moves back, and ignores what it then repeats.
 """
@@ -37,18 +38,23 @@ class Tile:
 LEAST_HEIGHT = 128
 """Under a narrow window, blocks are about as high as it is wide, but not lower than this."""
 
+LEAST_SCANNED = 64
+"""Under a scan, a tile has all the keys, and so few queries, but not fewer than this."""
+
 
 class Stage(NamedTuple):
     """Some blocks of queries that share one loop."""
 
     blocks: range
-    turns: int | None
+    turns: int | None = None
     """How many tiles beside any band each visits, if that must be known when compiling."""
+    reach: tuple[int, int] | None = None
+    """How far a query sees to either side, if one tile serves each block."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Block(Span):
-    turns: int | None
+    stage: Stage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,45 +67,53 @@ class Tiling:
     band: tuple[int, int] | None
     """The clip, if there is a band."""
     stages: tuple[Stage, ...]
-    reach: tuple[int, int] | None
-    """How far a query sees to either side, if so little that one tile serves each block."""
 
     @classmethod
     def plan(
         cls, pairs: Pairs, tables: tuple[Tables, ...], size: int, fixed_counts: bool
     ) -> "Tiling":
         """Cuts both lengths into nearly equal parts of at most `size`."""
-        queries, keys = pairs.q_slots.size, pairs.kv_slots.size
-        window = pairs.visibility.window
-        if is_narrow := window is not None and window <= size:
-            size = min(size, max(window or 0, LEAST_HEIGHT))
+        queries, keys, seen = pairs.q_slots.size, pairs.kv_slots.size, pairs.visibility
+        reach = None
+        if seen.window is not None and pairs.consecutive:
+            reach = seen.window[0] - 1, seen.last_key(0, seen.window[1] - 1)
+        scans, is_narrow = bool(pairs.integers.scans), reach is not None and max(reach) < size
+        if reach is not None and is_narrow:
+            size = min(size, max(max(reach) + 1, LEAST_HEIGHT))
+        elif scans:
+            size = min(size, max(size**2 // keys, LEAST_SCANNED))
         height, width = (
             min(n, 8 * _ceil_div(_ceil_div(n, _ceil_div(n, size)), 8)) for n in (queries, keys)
         )
+        width = keys if scans and not is_narrow else width
         band = tables[0].clip if pairs.consecutive and len(tables) == 1 else None
         banded = band is not None
         blocks = range(_ceil_div(queries, height))
-        triangular = pairs.visibility.causal and not pairs.in_shards
+        triangular = seen.causal and not pairs.in_shards
 
         def stage(blocks: range) -> Stage:
-            if window is not None:
+            if is_narrow or (scans and reach):
+                return Stage(blocks, reach=reach)
+            if scans and not (triangular and pairs.consecutive):
+                return Stage(blocks, reach=(keys + queries, keys + queries))
+            if not scans and not fixed_counts:
+                return Stage(blocks)
+            if reach is not None:
                 return Stage(
-                    blocks, min(_ceil_div(keys, width), (height + 2 * window) // width) + 4
+                    blocks, min(_ceil_div(keys, width), (height + sum(reach)) // width) + 4
                 )
             if not triangular:
                 # A band may lie inside one tile, which is then visited from both sides.
                 return Stage(blocks, _ceil_div(keys, width) + (banded and height < width))
-            stop = pairs.first_query + min(blocks.stop * height, queries) - banded * height
-            return Stage(blocks, max(_ceil_div(stop, width), 0))
+            stop = pairs.first_query + min(blocks.stop * height, queries)
+            if scans:
+                return Stage(blocks, reach=(max(stop - height, 0), 0))
+            return Stage(blocks, max(_ceil_div(stop - banded * height, width), 0))
 
-        stages = [Stage(blocks, None)]
-        if fixed_counts:
-            each = _ceil_div(len(blocks), STAGES if triangular else 1)
-            stages = [stage(blocks[i : i + each]) for i in blocks[::each]]
-        reach = (
-            (window - 1, pairs.visibility.last_key(0, window - 1)) if window and is_narrow else None
-        )
-        return cls(queries, keys, pairs.first_query, height, width, band, tuple(stages), reach)
+        staged = triangular and not reach and (fixed_counts or (scans and pairs.consecutive))
+        each = _ceil_div(len(blocks), STAGES if staged else 1)
+        stages = tuple(stage(blocks[i : i + each]) for i in blocks[::each])
+        return cls(queries, keys, pairs.first_query, height, width, band, stages)
 
     def fold_blocks(self, step: Callable[[State, Block, jax.Array], State], state: State) -> State:
         """Folds `step` over blocks of queries, each with a mask [q, 1] of those that are new."""
@@ -108,7 +122,7 @@ class Tiling:
             start = (stage.blocks.start + i) * self.height
             queries = Span.within(start, self.height, self.num_queries)
             is_new = queries.indices[:, None] >= start
-            return step(state, Block(queries.start, queries.size, stage.turns), is_new)
+            return step(state, Block(queries.start, queries.size, stage), is_new)
 
         for stage in self.stages:
             state = _loop(len(stage.blocks), functools.partial(block, stage), state)
@@ -123,10 +137,11 @@ class Tiling:
         state: State,
     ) -> State:
         """Folds `step` over tiles that hold, just once, each key that these queries may see."""
-        pairs, turns = queries.take(pairs, 2), queries.turns
-        if self.reach is not None:
-            return step(state, self._band(queries, pairs, tables, self.reach))
-        seen = pairs.visibility.tiles_seen(pairs.q_slots, pairs.kv_slots, self.height, 1)
+        pairs, (_, turns, reach) = queries.take(pairs, 2), queries.stage
+        if reach is not None:
+            return step(state, self._band(queries, pairs, tables, reach))
+        by_slots = pairs.visibility if pairs.consecutive else pairs.visibility.replace(window=None)
+        seen = by_slots.tiles_seen(pairs.q_slots, pairs.kv_slots, self.height, 1)
         first, stop = extent(seen.any((0, 1)))
 
         def cut(i: Index, low: Index, high: Index) -> tuple[Span, Pairs]:
