@@ -28,7 +28,7 @@ SUITES = ("attention", "memory", "step_multi30k", "step_base", "trainer", "decod
 
 
 def shapes(text: str) -> list[tuple[int, ...]]:
-    for word in words(text):
+    for word in words(text) or [text]:
         if not re.fullmatch(r"([1-9]\d*x){3}[1-9]\d*", word):
             raise argparse.ArgumentTypeError(f"{word!r} is not BATCHxLENGTHxHEADSxWIDTH")
     return [tuple(map(int, word.split("x"))) for word in words(text)]
@@ -76,9 +76,10 @@ def main() -> None:
 
     rules = race.Rules(args.rounds, args.seconds, int(args.memory_limit * 2**30))
     done = []
-    chosen = args.suites, args.shapes, args.schemes, args.implementations, args.dtype
+    settings = args.shapes, args.schemes, args.implementations, args.dtype
+    every = cases.cases(*settings, overrides, rules, args.model)
     with outputs.replacing(args.output, ["results.json", "report.md"]) as drafts:
-        for case in cases.cases(*chosen, overrides, rules, args.model):
+        for case in (case for case in every if case.suite in args.suites):
             done.append(case.run())
             report.write(done, drafts)
             print(report.table(done[-1]), end="\n\n", flush=True)

@@ -1,7 +1,7 @@
 """Attention alone, forward and backward, beside the ways that others compute it."""
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +12,16 @@ import numpy as np
 
 from relpos_jax import schemes
 from relpos_jax.core.attention import attention
-from relpos_jax.diagnostics.benchmark.race import Contender, Row, Rules, race, temporary_bytes
+from relpos_jax.diagnostics.benchmark.race import (
+    PYTORCH,
+    Contender,
+    Contenders,
+    Row,
+    Rules,
+    pytorch_peers,
+    race,
+    temporary_bytes,
+)
 
 Shape = tuple[int, int, int, int]
 """Batch, length, heads, head width."""
@@ -24,34 +33,35 @@ def compare(
     shape: Shape, names: Sequence[str], implementations: Sequence[str], dtype: str, rules: Rules
 ) -> list[Row]:
     """Times the named schemes and the peers. Flax's attention is the baseline."""
-    arrays = operands(shape)
-    d_out, *qkv = (jnp.asarray(x, dtype) for x in arrays)
+    host = operands(shape)
+    arrays = [jnp.asarray(x, dtype) for x in host]
 
-    def contender(function: Callable[..., jax.Array], *params: Any) -> Contender:
-        return Contender.compile(both_ways(function), d_out, *qkv, *params)
-
-    def ours(scheme: schemes.Scheme, implementation: str = "auto") -> Contender:
-        return contender(with_scheme(scheme, implementation), parameters(scheme, shape))
+    def peer(function: Callable[..., jax.Array], *params: Any) -> Contender:
+        return Contender.compile(both_ways(function), *arrays, *params)
 
     contenders = {
-        "Flax, no positions": contender(nn.dot_product_attention),
-        "jax.nn, no positions": contender(jax.nn.dot_product_attention),
-        "the paper's form of Shaw": contender(papers_form, parameters(schemes.Shaw(CLIP), shape)),
+        "Flax, no positions": peer(nn.dot_product_attention),
+        "jax.nn, no positions": peer(jax.nn.dot_product_attention),
+        "the paper's form of Shaw": peer(papers_form, parameters(schemes.Shaw(CLIP), shape)),
     }
-    raced = {name: _scheme(name) for name in names}
+    raced = {name: named(name) for name in names}
     keys_only = schemes.Shaw(CLIP, values=False)
-    table = np.array(parameters(keys_only, shape)["keys"][:, 0])
-    peers = _pytorch_peers(arrays, table, dtype)
-    if any(peer.refusal is None for peer in peers.values()):
+    peers = _shaw_in_pytorch(host, np.array(parameters(keys_only, shape)["keys"][:, 0]), dtype)
+    if any(x.refusal is None for x in peers.values()):
         raced["shaw, keys only"] = keys_only
     if _is_nvidia():
         cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-        contenders["cuDNN, no positions"] = Contender.of_peer(lambda: contender(cudnn))
+        contenders["cuDNN, no positions"] = Contender.of_peer(lambda: peer(cudnn))
     for name, scheme in raced.items():
         for implementation in implementations:
             label = name if implementation == "auto" else f"{name}, {implementation}"
-            contenders[label] = ours(scheme, implementation)
+            contenders[label] = ours(scheme, arrays, implementation=implementation)
     return race(contenders | peers, rules)
+
+
+def ours(scheme: schemes.Scheme, arrays: Sequence[jax.Array], **options: Any) -> Contender:
+    params = parameters(scheme, arrays[0].shape)
+    return Contender.compile(both_ways(with_scheme(scheme, **options)), *arrays, params)
 
 
 def operands(shape: Shape) -> list[np.ndarray]:
@@ -67,19 +77,15 @@ def _is_nvidia() -> bool:
     return "cuda" in jax.devices()[0].client.platform_version
 
 
-def _pytorch_peers(arrays: list[np.ndarray], table: np.ndarray, dtype: str) -> dict[str, Contender]:
-    def make(function: str) -> Contender:
-        # The module imports PyTorch, which is optional.
-        from relpos_jax.diagnostics.benchmark import pytorch
-
-        return getattr(pytorch, function)(arrays, table, dtype)
-
+def _shaw_in_pytorch(arrays: list[np.ndarray], table: np.ndarray, dtype: str) -> Contenders:
     if _is_nvidia():
-        return {"FlexAttention, Shaw keys only": Contender.of_peer(lambda: make("flex_shaw_keys"))}
-    if jax.default_backend() == "cpu" and all(
-        map(importlib.util.find_spec, ["torch", "transformers"])
-    ):
-        return {"transformers, Shaw keys only": make("shaw_keys")}
+        # Whatever is wrong with PyTorch, even its absence, goes into this row.
+        flex = Contender.of_peer(
+            lambda: importlib.import_module(PYTORCH).flex_shaw_keys(arrays, table, dtype)
+        )
+        return {"FlexAttention, Shaw keys only": flex}
+    if jax.default_backend() == "cpu" and (pytorch := pytorch_peers("transformers")):
+        return {"transformers, Shaw keys only": pytorch.shaw_keys(arrays, table, dtype)}
     return {}
 
 
@@ -87,8 +93,8 @@ def memory(shape: Shape, names: Sequence[str], dtype: str) -> list[Row]:
     """Compiles, and does not run, each scheme at this length and at ten times as much."""
     rows = []
     for name in names:
-        scheme = _scheme(name)
-        function = jax.jit(both_ways(with_scheme(scheme, "auto")))
+        scheme = named(name)
+        function = jax.jit(both_ways(with_scheme(scheme)))
         for length in (shape[1], 10 * shape[1]):
             x = jax.ShapeDtypeStruct((shape[0], length, *shape[2:]), dtype)
             size = temporary_bytes(function.lower(x, x, x, x, parameters(scheme, shape)).compile())
@@ -107,24 +113,20 @@ def papers_form(q: jax.Array, k: jax.Array, v: jax.Array, params: Any) -> jax.Ar
     return jnp.einsum("bhqk,bkhd->bqhd", p, v) + jnp.einsum("bhqk,qkd->bqhd", p, values)
 
 
-def _scheme(name: str) -> schemes.Scheme:
+def named(name: str) -> schemes.Scheme:
     return schemes.from_config({"scheme": name, "shaw": {"clip": CLIP}})
 
 
-def parameters(scheme: schemes.Scheme, shape: Shape) -> Any:
+def parameters(scheme: schemes.Scheme, shape: Sequence[int]) -> Any:
     return jax.jit(scheme.init, static_argnums=(1, 2))(jax.random.key(0), *shape[2:])
 
 
-def with_scheme(
-    scheme: schemes.Scheme, implementation: str, **options: Any
-) -> Callable[..., jax.Array]:
+def with_scheme(scheme: schemes.Scheme, **options: Any) -> Callable[..., jax.Array]:
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, params: Any) -> jax.Array:
         reads_input = any(part.needs_inputs for part in scheme.parts)
         # The keys stand in for the layer's input, which is as wide.
         inputs: Any = {"kv_inputs": k.reshape(*k.shape[:2], -1)} if reads_input else {}
-        return attention(
-            q, k, v, scheme, params, implementation=implementation, **inputs, **options
-        )
+        return attention(q, k, v, scheme, params, **inputs, **options)
 
     return attend
 

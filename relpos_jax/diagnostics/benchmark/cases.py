@@ -5,20 +5,20 @@ hold on to the accelerator.
 """
 
 import dataclasses
-import functools
 import importlib.metadata
 import multiprocessing
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
 
 from relpos_jax.cli import allocator
 from relpos_jax.diagnostics.benchmark import attention, language_model, structure, training
-from relpos_jax.diagnostics.benchmark.race import Row, Rules
+from relpos_jax.diagnostics.benchmark.race import Contenders, Row, Rules, race
 from relpos_jax.errors import RunError
 
 STRUCTURED = (
@@ -29,19 +29,6 @@ STRUCTURED = (
     *(
         ("Given positions", structure.given_positions, shape)
         for shape in ((128, 32, 4, 32), (32, 128, 8, 64), (4, 512, 8, 64), (1, 2048, 8, 64))
-    ),
-)
-USES: tuple[tuple[str, Callable[..., list[Row]]], ...] = (
-    *(
-        (
-            "Scoring {} x {:,} tokens".format(*shape),
-            functools.partial(language_model.scoring, shape),
-        )
-        for shape in language_model.SCORED
-    ),
-    (
-        f"Generating {language_model.GENERATED} tokens after {language_model.PROMPT}",
-        language_model.generation,
     ),
 )
 
@@ -73,46 +60,48 @@ class Case:
 
 
 def cases(
-    suites: Sequence[str],
     shapes: Sequence[attention.Shape],
     schemes: Sequence[str],
     implementations: Sequence[str],
     dtype: str,
     overrides: dict[str, Any],
     rules: Rules,
-    model: str = "",
+    model: str,
 ) -> Iterator[Case]:
+    """Those of every suite."""
+
+    def raced(contenders: Callable[..., Contenders], *args: Any) -> Callable[[], list[Row]]:
+        return partial(_race, partial(contenders, *args), rules)
+
     changes = "".join(f", {name}={value}" for name, value in overrides.items())
     overrides = {**overrides, "model.dtype": dtype}
-    if "attention" in suites:
-        for shape in shapes:
-            measure = functools.partial(
-                attention.compare, shape, schemes, implementations, dtype, rules
-            )
-            yield Case(
-                "attention", f"Attention: {attention.describe(shape)}, {dtype}", measure, shape
-            )
-    if "memory" in suites:
-        longest = max(shapes, key=lambda shape: shape[1])
-        measure = functools.partial(attention.memory, longest, schemes, dtype)
-        yield Case(
-            "memory", f"Memory, compiled only: {attention.describe(longest)}, {dtype}", measure
-        )
-    for title, compare, shape in STRUCTURED if "structure" in suites else ():
-        measure = functools.partial(compare, shape, dtype, rules)
-        yield Case("structure", f"{title}: {attention.describe(shape)}, {dtype}", measure)
+    for shape in shapes:
+        compare = partial(attention.compare, shape, schemes, implementations, dtype, rules)
+        yield Case("attention", f"Attention: {attention.describe(shape)}, {dtype}", compare, shape)
+    longest = max(shapes, key=lambda shape: shape[1])
+    title = f"Memory, compiled only: {attention.describe(longest)}, {dtype}"
+    yield Case("memory", title, partial(attention.memory, longest, schemes, dtype))
+    for title, contenders, shape in STRUCTURED:
+        title = f"{title}: {attention.describe(shape)}, {dtype}"
+        yield Case("structure", title, raced(contenders, shape, dtype))
     for name, size in training.SIZES.items():
-        if f"step_{name}" in suites:
-            measure = functools.partial(training.step, {**size, **overrides}, rules)
-            yield Case(f"step_{name}", f"A training step: {name} size{changes}, {dtype}", measure)
-    for name, function in (("trainer", training.trainer), ("decoding", training.decoding)):
-        if name in suites:
-            title = f"{name.capitalize()}: multi30k size{changes}, {dtype}, the commands' allocator"
-            measure = functools.partial(function, overrides, rules)
-            yield Case(name, title, measure, tuned_allocator=True)
-    for title, use in USES if "pretrained" in suites else ():
-        measure = functools.partial(use, model, dtype, rules)
-        yield Case("pretrained", f"{title}: {model}, {dtype}", measure, tuned_allocator=True)
+        title = f"A training step: {name} size{changes}, {dtype}"
+        yield Case(f"step_{name}", title, raced(training.step, size | overrides))
+
+    tuned = partial(Case, tuned_allocator=True)
+    setting = f"multi30k size{changes}, {dtype}, the commands' allocator"
+    yield tuned("trainer", f"Trainer: {setting}", partial(training.trainer, overrides, rules))
+    yield tuned("decoding", f"Decoding: {setting}", raced(training.decoding, overrides))
+    for scored in language_model.SCORED:
+        title = f"Scoring {scored[0]} x {scored[1]:,} tokens: {model}, {dtype}"
+        yield tuned("pretrained", title, raced(language_model.scoring, scored, model, dtype))
+    title = f"Generating {language_model.GENERATED} tokens after {language_model.PROMPT}"
+    generation = raced(language_model.generation, model, dtype)
+    yield tuned("pretrained", f"{title}: {model}, {dtype}", generation)
+
+
+def _race(contenders: Callable[[], Contenders], rules: Rules) -> list[Row]:
+    return race(contenders(), rules)
 
 
 def _machine() -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A published language model, scoring and generating, beside transformers if that is installed."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from relpos_jax import models, pretrained
-from relpos_jax.diagnostics.benchmark.race import Contender, Row, Rules, race
+from relpos_jax.diagnostics.benchmark.race import Contender, Contenders, pytorch_peers
 from relpos_jax.errors import InputError
 
 SCORED = ((1, 32), (8, 128), (1, 1024))
@@ -16,7 +15,7 @@ SCORED = ((1, 32), (8, 128), (1, 1024))
 PROMPT, GENERATED = 64, 64
 
 
-def scoring(shape: tuple[int, int], source: str, dtype: str, rules: Rules) -> list[Row]:
+def scoring(shape: tuple[int, int], source: str, dtype: str) -> Contenders:
     model, ids = _load(source, dtype, shape)
 
     def loss(model: pretrained.Model, ids: jax.Array) -> jax.Array:
@@ -24,10 +23,10 @@ def scoring(shape: tuple[int, int], source: str, dtype: str, rules: Rules) -> li
         return models.cross_entropy(logits, jax.numpy.roll(ids, -1, axis=1))[:, :-1].mean()
 
     ours = Contender.compile(loss, model, ids)
-    return _race(ours, lambda peers: peers.scoring(source, dtype, ids), ids.size, rules)
+    return _beside(ours, lambda peers: peers.scoring(source, dtype, ids), ids.size)
 
 
-def generation(source: str, dtype: str, rules: Rules) -> list[Row]:
+def generation(source: str, dtype: str) -> Contenders:
     model, ids = _load(source, dtype, (1, PROMPT))
 
     def generate(model: pretrained.Model, ids: jax.Array) -> jax.Array:
@@ -37,9 +36,7 @@ def generation(source: str, dtype: str, rules: Rules) -> list[Row]:
         )
 
     ours = Contender.compile(generate, model, ids)
-    return _race(
-        ours, lambda peers: peers.generation(source, dtype, ids, GENERATED), GENERATED, rules
-    )
+    return _beside(ours, lambda peers: peers.generation(source, dtype, ids, GENERATED), GENERATED)
 
 
 def _load(source: str, dtype: str, shape: tuple[int, int]) -> tuple[pretrained.Model, np.ndarray]:
@@ -51,17 +48,9 @@ def _load(source: str, dtype: str, shape: tuple[int, int]) -> tuple[pretrained.M
     )
 
 
-def _race(
-    ours: Contender, peer: Callable[[Any], Contender], tokens: int, rules: Rules
-) -> list[Row]:
-    contenders = {}
-    if all(map(importlib.util.find_spec, ["torch", "transformers"])):
-        # The module imports PyTorch, which is optional.
-        from relpos_jax.diagnostics.benchmark import pytorch
-
-        contenders["transformers, on the CPU"] = Contender.of_peer(lambda: peer(pytorch))
-    rows = race({**contenders, "relpos_jax": ours}, rules)
-    return [
-        row | {"tokens_per_second": tokens / row["seconds"]} if "seconds" in row else row
-        for row in rows
-    ]
+def _beside(ours: Contender, peer: Callable[[Any], Contender], tokens: int) -> Contenders:
+    contenders = {"relpos_jax": ours}
+    if pytorch := pytorch_peers("transformers"):
+        theirs = Contender.of_peer(lambda: peer(pytorch))
+        contenders = {"transformers, on the CPU": theirs, **contenders}
+    return {name: contender.of_tokens(tokens) for name, contender in contenders.items()}

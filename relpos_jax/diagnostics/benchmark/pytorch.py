@@ -29,6 +29,11 @@ class _Constant(torch.nn.Module):
         return self.value
 
 
+def _joined_heads(arrays: Sequence[np.ndarray], dtype: str) -> list[Any]:
+    kind = getattr(torch, dtype)
+    return [torch.tensor(x, dtype=kind).flatten(2).requires_grad_() for x in arrays]
+
+
 def shaw_keys(arrays: Sequence[np.ndarray], table: np.ndarray, dtype: str) -> Contender:
     """transformers' Wav2Vec2-BERT attention, forward and backward, without its projections.
 
@@ -46,9 +51,7 @@ def shaw_keys(arrays: Sequence[np.ndarray], table: np.ndarray, dtype: str) -> Co
         attn_implementation="sdpa",
     )
     layer = bert.Wav2Vec2BertSelfAttention(config)
-    cotangent, *inputs = (
-        torch.tensor(x, dtype=getattr(torch, dtype)).flatten(2).requires_grad_() for x in arrays
-    )
+    cotangent, *inputs = _joined_heads(arrays, dtype)
     layer.linear_q, layer.linear_k, layer.linear_v = map(_Constant, inputs)
     layer.linear_out = torch.nn.Identity()
     layer.distance_embedding.weight.data = torch.tensor(table)
@@ -79,10 +82,7 @@ def deberta(
     )
     layer = v2.DisentangledSelfAttention(config).eval()
     rows = [np.array(tables[name])[None] for name in ("keys", "queries")]
-    cotangent, *inputs = (
-        torch.tensor(x, dtype=getattr(torch, dtype)).flatten(2).requires_grad_()
-        for x in (*arrays, *rows)
-    )
+    cotangent, *inputs = _joined_heads([*arrays, *rows], dtype)
     names = ("query_proj", "key_proj", "value_proj", "pos_key_proj", "pos_query_proj")
     for name, x in zip(names, inputs, strict=True):
         setattr(layer, name, _Constant(x))

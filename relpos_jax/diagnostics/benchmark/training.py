@@ -1,7 +1,6 @@
 """Whole translation models on random sentences: a training step, and decoding."""
 
 import functools
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,15 @@ from relpos_jax import models, schemes
 from relpos_jax.data import batching, layouts
 from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.vocabulary import BOS, EOS
-from relpos_jax.diagnostics.benchmark.race import Contender, Row, Rules, race, temporary_bytes
+from relpos_jax.diagnostics.benchmark.race import (
+    Contender,
+    Contenders,
+    Row,
+    Rules,
+    pytorch_peers,
+    race,
+    temporary_bytes,
+)
 from relpos_jax.tasks.base import Batch
 from relpos_jax.tasks.translation import Translation
 from relpos_jax.training.devices import Jit
@@ -46,14 +53,13 @@ SENTENCES, LENGTH = 64, 20
 """Of a batch to decode."""
 
 
-def step(overrides: dict[str, Any], rules: Rules) -> list[Row]:
-    """Times a training step with Shaw attention, beside one with sinusoids."""
+def step(overrides: dict[str, Any]) -> Contenders:
+    """A training step with Shaw attention, beside one with sinusoids."""
     contenders = {}
     for name in ("sinusoidal", "shaw"):
         config = configs.load("multi30k", {**overrides, "position.scheme": name})
-        batches = _batches(config, config.data.pack_length, 1)
-        contenders[name] = _trainer(config, batches)
-    return _per_token(race(contenders, rules), [_tokens(batches)] * 2)
+        contenders[name] = _trainer(config, _batches(config, config.data.pack_length, 1))
+    return contenders
 
 
 def trainer(overrides: dict[str, Any], rules: Rules) -> list[Row]:
@@ -64,14 +70,13 @@ def trainer(overrides: dict[str, Any], rules: Rules) -> list[Row]:
     contenders = {"shaw": _trainer(config, batches["shaw"])}
     if pytorch := _pytorch(arch):
         # nn.Transformer has no segments, but new shapes cost it nothing: give it many buckets.
-        batches[pytorch.NAME] = _batches(config, 0, STEPS)
-        contenders[pytorch.NAME] = pytorch.training(arch, batches[pytorch.NAME])
+        padded = batches[pytorch.NAME] = _batches(config, 0, STEPS)
+        contenders[pytorch.NAME] = pytorch.training(arch, padded).of_tokens(_tokens(padded))
     side = 2048 if jax.default_backend() == "cpu" else 8192
     square = jnp.asarray(np.random.default_rng(0).random((side, side), np.float32), arch.dtype)
     contenders[f"a matrix product of side {side}"] = Contender.compile(jnp.dot, square, square)
 
     *rows, product = race(contenders, rules)
-    rows = _per_token(rows, list(map(_tokens, batches.values())))
     for row, batch in zip(rows, batches.values(), strict=True):
         if "seconds" in row and "seconds" in product:
             peak = product["flops_per_second"] = 2 * side**3 / product["seconds"]
@@ -81,8 +86,8 @@ def trainer(overrides: dict[str, Any], rules: Rules) -> list[Row]:
     return [{k: v for k, v in row.items() if "ratio" not in k} for row in (*rows, product)]
 
 
-def decoding(overrides: dict[str, Any], rules: Rules) -> list[Row]:
-    """Times searches in which no sentence may end, so that all do the same number of steps."""
+def decoding(overrides: dict[str, Any]) -> Contenders:
+    """Searches in which no sentence may end, so that all do the same number of steps."""
     source = np.random.default_rng(0).integers(EOS + 1, 20, (SENTENCES, LENGTH), np.int32)
     contenders = {}
     for name, beam in (("shaw", 1), ("sinusoidal", 1), ("shaw", 4)):
@@ -101,7 +106,7 @@ def decoding(overrides: dict[str, Any], rules: Rules) -> list[Row]:
         contenders[label] = Contender.compile(search, variables, models.Tokens(jnp.array(source)))
     if pytorch := _pytorch(task.model.arch):
         contenders[f"{pytorch.NAME}, greedy"] = pytorch.greedy(task.model.arch, source, LENGTH)
-    return _per_token(race(contenders, rules), [source.size] * len(contenders))
+    return {name: contender.of_tokens(source.size) for name, contender in contenders.items()}
 
 
 def useful_flops(arch: models.Architecture, batches: Sequence[Batch]) -> int:
@@ -116,11 +121,7 @@ def useful_flops(arch: models.Architecture, batches: Sequence[Batch]) -> int:
 def _pytorch(arch: models.Architecture) -> Any:
     """The module of peers, where they would do the same work as ours."""
     alike = jax.default_backend() == "cpu" and arch.dtype == "float32"
-    if not (alike and importlib.util.find_spec("torch")):
-        return None
-    from relpos_jax.diagnostics.benchmark import pytorch
-
-    return pytorch
+    return pytorch_peers() if alike else None
 
 
 def _task(config: ConfigDict) -> Translation:
@@ -163,15 +164,8 @@ def _trainer(config: ConfigDict, batches: Sequence[Batch]) -> Contender:
             state, _, metrics = program(state, None, *placement.split((batch, rows)))
         return metrics
 
-    return Contender(run, temporary_bytes(program))
+    return Contender(run, temporary_bytes(program), tokens=_tokens(batches))
 
 
 def _tokens(batches: Sequence[Batch], side: str = "target") -> int:
     return sum(int(np.count_nonzero(batch[f"{side}_segment_ids"])) for batch in batches)
-
-
-def _per_token(rows: list[Row], tokens: list[int]) -> list[Row]:
-    return [
-        row | ({"tokens_per_second": count / row["seconds"]} if "seconds" in row else {})
-        for row, count in zip(rows, tokens, strict=True)
-    ]

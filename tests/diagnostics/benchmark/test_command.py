@@ -1,9 +1,12 @@
 import json
+import pickle
 import subprocess
 import sys
 
 import pytest
 
+from relpos_jax.diagnostics.benchmark import cases, report
+from relpos_jax.diagnostics.benchmark.race import Rules
 from tests.tables import unpadded
 
 TINY = {
@@ -22,27 +25,37 @@ def benchmark(folder, *flags):
 
 
 @pytest.mark.slow
-def test_the_suites_write_their_table_and_plot(tmp_path):
+def test_the_command_writes_its_table_and_plot(tmp_path):
     pytest.importorskip("transformers")
     result = benchmark(
         tmp_path,
-        "--suites=attention,memory,step_multi30k,trainer,decoding",
+        "--suites=attention,step_multi30k",
         *("--shapes=2x12x2x4", "--schemes=shaw", "--rounds=1", "--seconds=0"),
         *(f"--config.{name}={value}" for name, value in TINY.items()),
     )
     assert result.returncode == 0, result.stderr
-    cases = json.loads((tmp_path / "results.json").read_text())["cases"]
-    rows = {case["suite"]: {row["name"]: row for row in case["rows"]} for case in cases}
-    assert len(rows["attention"]) == 6
-    assert rows["attention"]["Flax, no positions"]["ratio"] == 1
-    short, long = (row["temporary_bytes"] for row in rows["memory"].values())
-    assert 0 < short < long
-    assert list(rows["step_multi30k"]) == ["sinusoidal", "shaw"]
-    assert [row.get("share_of_peak", 0) > 0 for row in rows["trainer"].values()] == [1, 1, 0]
-    assert [row["tokens_per_second"] > 0 for row in rows["decoding"].values()] == [True] * 4
-    report = (tmp_path / "report.md").read_text()
-    assert all(f"| {name} |" in unpadded(report) for suite in rows.values() for name in suite)
+    found = json.loads((tmp_path / "results.json").read_text())["cases"]
+    attention, step = ({row["name"]: row for row in case["rows"]} for case in found)
+    assert len(attention) == 6 and attention["Flax, no positions"]["ratio"] == 1
+    assert list(step) == ["sinusoidal", "shaw"]
+    written = unpadded((tmp_path / "report.md").read_text())
+    assert all(f"| {name} |" in written for name in (*attention, *step))
     assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_other_suites_fill_their_tables():
+    pytest.importorskip("torch")
+    every = cases.cases([(2, 12, 2, 4)], ["shaw"], [], "float32", TINY, Rules(1, 0, 2**30), "")
+    # The command sends each to a process of its own, which would import everything again.
+    by_suite = {case.suite: pickle.loads(pickle.dumps(case)) for case in every}
+    memory, trainer, decoding = (by_suite[x].measure() for x in ("memory", "trainer", "decoding"))
+    assert 0 < memory[0]["temporary_bytes"] < memory[1]["temporary_bytes"]
+    assert [row.get("share_of_peak", 0) > 0 for row in trainer] == [True, True, False]
+    assert [row["tokens_per_second"] > 0 for row in (*trainer[:2], *decoding)] == [True] * 6
+    for rows in (memory, trainer, decoding):
+        table = unpadded(report.table({"title": "", "rows": rows}))
+        assert all(f"| {row['name']} |" in table for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -48,32 +48,28 @@ def test_the_deberta_peer_is_ours_at_its_scale():
 
 
 @pytest.mark.slow
-def test_a_published_model_and_its_peer_do_the_same_work(tmp_path, monkeypatch):
+def test_a_published_model_and_its_peer_do_the_same_work(tmp_path):
     pytest.importorskip("transformers")
-    source, outputs = str(tiny.write(tmp_path, "llama", eos_token_id=None)), []
-
-    def run_once(contenders, rules):
-        outputs.append([np.asarray(contender.run()) for contender in contenders.values()])
-        return []
-
-    monkeypatch.setattr(language_model, "race", run_once)
-    language_model.scoring((2, 9), source, "float32", None)
-    language_model.generation(source, "float32", None)
-    (their_loss, loss), (their_ids, ids) = outputs
+    source = str(tiny.write(tmp_path, "llama", eos_token_id=None))
+    scoring = language_model.scoring((2, 9), source, "float32")
+    (their_loss, loss), (their_ids, ids) = (
+        [np.asarray(contender.run()) for contender in contenders.values()]
+        for contenders in (scoring, language_model.generation(source, "float32"))
+    )
+    assert [contender.tokens for contender in scoring.values()] == [18, 18]
     assert loss == pytest.approx(their_loss, rel=1e-5)
     np.testing.assert_array_equal(ids, their_ids[:, language_model.PROMPT :])
 
 
 @pytest.mark.slow
-def test_the_given_positions_are_the_default_ones(monkeypatch):
-    monkeypatch.setattr(structure, "race", lambda contenders, _: list(contenders.values()))
-    default, given = structure.given_positions((2, 8, 1, 4), "float32", None)
+def test_the_given_positions_are_the_default_ones():
+    default, given = structure.given_positions((2, 8, 1, 4), "float32").values()
     assert_close(given.run(), default.run())
 
 
 @pytest.mark.slow
 def test_a_grid_is_timed_beside_a_graph():
-    rows = structure.grid((1, 9, 1, 4), "float32", race.Rules(1, 0, 2**30))
+    rows = race.race(structure.grid((1, 9, 1, 4), "float32"), race.Rules(1, 0, 2**30))
     assert [row["name"] for row in rows if "not_run" not in row][1::2] == ["grid", "graph"]
 
 
@@ -140,12 +136,12 @@ def test_a_race_pairs_the_rounds_and_spares_what_would_not_fit(monkeypatch):
 
     contenders = {
         "first": race.Contender(taking(1, 2, 10), 5),
-        "second": race.Contender(taking(3, 8, 5)),
+        "second": race.Contender(taking(3, 8, 5), tokens=20),
         "huge": race.Contender(lambda: pytest.fail("ran"), 11),
     }
     first, second, huge = race.race(contenders, race.Rules(rounds=3, seconds=0, memory_limit=10))
     assert (first["seconds"], first["ratio"], first["rounds"]) == (2, 1, 3)
-    assert (second["seconds"], second["ratio"]) == (5, 3)
+    assert (second["seconds"], second["ratio"], second["tokens_per_second"]) == (5, 3, 4)
     assert huge == {"name": "huge", "temporary_bytes": 11, "not_run": "over the memory limit"}
 
 
