@@ -93,13 +93,19 @@ def _check(targets: Sequence[epath.Path], inputs: Sequence[epath.Path]) -> None:
             for given in inputs:
                 if paths.resolved(target) in (given, *given.parents):
                     raise InputError(f"{target} would overwrite the input {given}. {_ELSEWHERE}")
-            # Such as a table that a corpus's prefix stands for, or one of a model's files.
-            is_filled = target.suffix == ".json" and target.exists() and target.stat().length
-            if is_filled and not _ours(target):
+            if target.suffix == ".json" and not _is_replaceable(target):
                 raise InputError(
-                    f"{target} exists, and was not written by relpos_jax. Delete it, or give "
+                    f"{target} exists, and is not an earlier output of relpos. Delete it, or give "
                     "another place for the output."
                 )
+
+
+def _is_replaceable(path: epath.Path) -> bool:
+    """Other JSON may be an input: a table behind a prefix, a model's file, or a copied config."""
+    if not path.exists() or not path.stat().length:
+        return True
+    values = _ours(path)
+    return bool(values) and "position" not in values
 
 
 def _ours(path: epath.Path) -> dict[str, Any]:

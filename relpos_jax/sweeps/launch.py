@@ -59,8 +59,8 @@ def jobs(sweep: Sweep, source: str, workdir: epath.PathLike) -> list[Job]:
             flags = (f"--config.{name}={value}" for name, value in fields.items())
             folder = epath.Path(workdir) / "runs" / variant.runs[seed]
             # The run reads the file again, perhaps hours from now and after an edit.
-            place = (f"--workdir={folder}", f"--hash={sweep.identities[folder.name]}")
-            place += ("--trust_code",) * code.trusted.get()
+            place = [f"--workdir={folder}", f"--hash={sweep.identities[folder.name]}"]
+            place += ["--trust_code"] * code.trusted.get()
             words = (f"--config={configs.find(source)}", *place, *flags)
             found.setdefault(folder.name, Job(f"{variant.title}, seed {seed}", folder, words))
     return list(found.values())

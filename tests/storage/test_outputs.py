@@ -119,7 +119,7 @@ def run():
     Path("book.txt").symlink_to("book.md")
 
 
-IN_A_RUN, AN_INPUT, FOREIGN = "is a run's folder", "overwrite the input", "not written by relpos"
+IN_A_RUN, AN_INPUT, FOREIGN = "is a run's folder", "overwrite the input", "not an earlier output"
 
 
 @pytest.mark.parametrize(
@@ -151,10 +151,12 @@ def test_no_command_writes_over_an_input_or_into_a_run(run, line, message):
     assert everything() == before
 
 
-def test_a_copy_of_a_runs_config_does_not_make_its_folder_a_run(run):
+def test_a_copy_of_a_runs_config_is_spared_but_does_not_make_its_folder_a_run(run):
     shutil.copy("link/config.json", ".")
     write("a.json", "new")
     assert Path("a.md").read_text() == "new"
+    with pytest.raises(InputError, match=FOREIGN):
+        write("config.json", "new")
 
 
 def test_one_runs_report_goes_beside_it_and_survives_a_failed_renewal(run):
