@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from relpos_jax.errors import InputError, RunError
-from relpos_jax.storage import bundled
+from relpos_jax.storage import bundled, versioned
 from relpos_jax.sweeps import cloud, plan
+from tests.training import toy
 from tests.training.stand_in import empty_bucket
 
 TEXT = 'it\'s $(touch x) `touch x`; "é"\n& touch x #'
@@ -143,8 +144,9 @@ def test_a_dry_run_touches_nothing_and_prints_a_script_that_works(place, capsys)
 
 
 def test_nothing_is_rented_for_finished_runs(place, capsys):
-    for name in ("config.json", "results.json"):
-        (place.workdir / "runs" / first_run(place) / name).write_text('{"format_version": 1}')
+    folder = place.workdir / "runs" / first_run(place)
+    versioned.write(folder / "config.json", toy.configure({"data.words": TEXT}).to_dict())
+    versioned.write(folder / "results.json", {})
     place.launch("--shard=0/2")
     assert "All 1 runs" in capsys.readouterr().out and not (place.folder / "calls").exists()
 

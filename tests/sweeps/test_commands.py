@@ -85,7 +85,8 @@ def test_a_stopped_sweep_saves_its_run_and_starts_no_other(tmp_path):
 def test_a_sweep_keeps_its_runs_and_logs_in_a_bucket(sweep, tmp_path):
     bucket = empty_bucket()
     sweep(f"--workdir={bucket}", "--shard=1/3")
-    [stored] = plan.Sweep.stored(bucket)
-    jobs = launch.jobs(stored, str(tmp_path / "mine.py"), bucket)
+    source = str(tmp_path / "mine.py")
+    jobs = launch.jobs(plan.expand(source, {}, None, workdir=bucket), source, bucket)
+    assert len(plan.Sweep.stored(bucket)) == 1
     assert [job.state for job in jobs] == ["new", "finished", "new"]
     assert "step 10/10" in jobs[1].log.read_text()
