@@ -28,7 +28,8 @@ def python() -> Iterator[str]:
     yield (
         "The names that later releases keep, by module. `rp` stands for `relpos_jax`. In shapes, b "
         "is the batch, n a length, q the queries, k the keys, h the heads, d a head's width and r "
-        "the labels. An axis marked # may have size 1. Examples assume the imports of their module."
+        "the labels. Other letters are widths of your choice. An axis marked # may have size 1. "
+        "Examples assume the imports of their module."
     )
     lines = {surface.subject(x): x for x in surface.listed() if x.startswith("relpos_jax.")}
     by_module: dict[str, dict[str, Any]] = {}
@@ -71,10 +72,16 @@ def _entry(name: str, found: Any, lines: dict[str, str]) -> Iterator[str]:
     arguments = re.findall(r"[(\s](\w+)[=,)]", lines[name])
     for member_name, member in found.all_members.items() if found.is_class else ():
         is_argument = member_name in arguments and not member.is_alias
-        if (member_name in listed or is_argument) and member.docstring:
+        if member_name not in listed and not is_argument:
+            continue
+        if member.docstring:
             text = docstrings.markdown(member.docstring.value)
             yield f"- `{_member(member)}`: {textwrap.indent(text, '  ').strip()}"
-            listed = [x for x in listed if x != member_name]
+        elif member.is_attribute and _member(member) != member_name:
+            yield f"- `{_member(member)}`"
+        else:
+            continue
+        listed = [x for x in listed if x != member_name]
     if listed:
         yield f"It also has {docstrings.code(', '.join(listed))}."
 
@@ -89,8 +96,9 @@ def _member(member: Any) -> str:
             if isinstance(argument, ast.arg):
                 argument.annotation = None
         return f"{member.name}({ast.unparse(node.args)})"
-    shape = re.match(r"\w+\[Array, '(.+?)'\]", str(member.annotation))
-    return f"{member.name} [{shape[1].strip()}]" if shape else member.name
+    # From the source, since griffe takes the # of a shape for a comment.
+    shapes = re.findall(r'\[Array, " ?(.+?)"\]', member.source)
+    return " ".join([member.name, ", ".join(f"[{shape}]" for shape in shapes)]).strip()
 
 
 def commands() -> Iterator[str]:

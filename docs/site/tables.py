@@ -67,7 +67,7 @@ def runs(pattern: str, names: str, *columns: str) -> Rows:
 
 # Translation
 
-_SHAW_ET_AL = {
+_SHAW_ET_AL: dict[str, dict[str, Any]] = {
     "absolute_relative/en-de": {"sinusoidal": "26.5", "shaw": "26.8", "sinusoidal+shaw": ""},
     "absolute_relative/en-fr": {"sinusoidal": "38.2", "shaw": "38.7"},
     "clipping/": {

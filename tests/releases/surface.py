@@ -1,8 +1,8 @@
 """Keeps surface.txt, the list of what later releases keep working. `make reference` runs it.
 
 It adds the commands, flags, bundled configs and config fields, the names of `relpos_jax` itself,
-and the other exported names and members that the handwritten manual shows. To promise any other
-name, write it on a line of the list. Only `--allow_breaks` takes a promise back.
+and those exports and members of listed modules and classes that the handwritten manual shows. To
+promise any other name, write it on a line of the list. Only `--allow_breaks` takes one back.
 """
 
 import argparse
@@ -92,8 +92,8 @@ def describe(name, value):
 
 @functools.cache
 def shown():
-    """The words that the handwritten manual uses as code."""
-    pages = [page.read_text(encoding="utf-8") for page in PAGES]
+    """The words that the handwritten manual uses as code, other than for contributors."""
+    pages = [page.read_text(encoding="utf-8") for page in PAGES if page.stem != "architecture"]
     code = [x["code"] for page in pages for x in FENCE.finditer(page) if x["tag"] == "python"]
     code += [x for page in pages for x in re.findall(r"`(.+?)`", FENCE.sub("", page))]
     cells = json.loads((ROOT / "docs/tutorial.ipynb").read_bytes())["cells"]
@@ -112,14 +112,10 @@ def members(kind, promised):
     return [x for x in names if x not in skipped and (x == "__call__" or x[0] != "_")]
 
 
-def exported():
-    """Every name in an `__all__`."""
-    root = Path(relpos_jax.__file__).parent
-    for file in sorted(root.rglob("*.py")):
-        if "__all__" in file.read_text():
-            parts = file.relative_to(root.parent).with_suffix("").parts
-            module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
-            yield from (f"{module.__name__}.{name}" for name in module.__all__)
+def exported(modules):
+    for module in sorted(modules):
+        if inspect.ismodule(found := pkgutil.resolve_name(module)):
+            yield from (f"{module}.{name}" for name in getattr(found, "__all__", ()))
 
 
 def parsers():
@@ -168,7 +164,8 @@ def python(lines):
     """Today's line for each name that `lines` has, and for each that is to be added."""
     old = {subject(x): x for x in lines if x.startswith("relpos_jax.") and exists(subject(x))}
     values = {name: resolve(name) for name in old}
-    for name in sorted(exported(), key=lambda name: name.count(".")):
+    modules = {"relpos_jax", *(name.rpartition(".")[0] for name in old)}
+    for name in sorted(exported(modules), key=lambda name: name.count(".")):
         is_new = not any(resolve(name) is x for x in values.values())
         if name.count(".") == 1 or (is_new and name.rpartition(".")[2] in shown()):
             values[name] = resolve(name)

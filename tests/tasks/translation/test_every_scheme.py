@@ -25,6 +25,8 @@ NAMES = SHARED + [
     for name, scheme in SCHEMES.items()
     if not (scheme.needs_edges or scheme.needs_causal) and name not in "+".join(SHARED).split("+")
 ]
+CAUSAL = "+".join(name for name, scheme in SCHEMES.items() if scheme.needs_causal)
+"""These suit no encoder, so they go into the decoder of the model that has no other."""
 
 
 def in_new_process(function, folders):
@@ -34,7 +36,10 @@ def in_new_process(function, folders):
 
 
 def train(folder):
-    training.train(configure(folder.parent, folder.name), folder)
+    config = configure(folder.parent, folder.name)
+    if folder.name == "none":
+        config.position.decoder_scheme = CAUSAL
+    training.train(config, folder)
 
 
 def translate(folder):
