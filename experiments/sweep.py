@@ -22,7 +22,7 @@ def main() -> None:
 
     from relpos_jax import config
     from relpos_jax.errors import InputError, RunError, checks
-    from relpos_jax.storage import paths, remote
+    from relpos_jax.storage import outputs, paths, remote
     from relpos_jax.sweeps import changes, launch, plan, slots
 
     jax.config.update("jax_platforms", "cpu")  # The chips are for the runs.
@@ -30,6 +30,7 @@ def main() -> None:
     checks.integer("--jobs", args.jobs, 1)
     workdir = paths.locate(args.workdir)
     remote.connect(workdir)
+    outputs.check_outside_runs(workdir)
     sweep = plan.expand(args.config, overrides, args.seeds, workdir=workdir)
     jobs = launch.jobs(sweep, args.config, workdir)[args.shard]
     for job in jobs:

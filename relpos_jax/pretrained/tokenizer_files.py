@@ -1,6 +1,5 @@
 """Reading a Hugging Face tokenizer, whose tokens may be spread over several files."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +8,9 @@ import tokenizers
 from relpos_jax.data import text
 from relpos_jax.errors import InputError
 from relpos_jax.pretrained.families.base import Family
-from relpos_jax.pretrained.files import Files, NotCachedError
+from relpos_jax.pretrained.files import Files
 from relpos_jax.pretrained.tokenizer import HubCodec
 
-logger = logging.getLogger(__name__)
 
 # In the order in which transformers gives ids to those that have none.
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -34,7 +32,7 @@ def read_codec(files: Files, family: Family) -> tuple[HubCodec, dict[str, Any]] 
     settings = files.json("tokenizer_config.json") or {}
     try:
         if "added_tokens_decoder" not in settings:
-            settings = settings | _side_file(files, "special_tokens_map.json")
+            settings = settings | (files.json("special_tokens_map.json") or {})
         _add_tokens(codec.table, files, settings)
         splitter, space = codec.table.pre_tokenizer, settings.get("add_prefix_space")
         if isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel) and space is not None:
@@ -92,20 +90,6 @@ def _byte_level(files: Files, family: Family) -> HubCodec | None:
     return HubCodec(table)
 
 
-def _side_file(files: Files, file: str) -> dict[str, Any]:
-    try:
-        return files.json(file) or {}
-    except NotCachedError:
-        # Few models add tokens in these files alone, so a cache without them is still of use.
-        logger.warning(
-            "The hub is out of reach, and the cache does not say whether %s has %s. A token that "
-            "only that file adds would be spelt out. Load the model once with a network.",
-            files.name,
-            file,
-        )
-        return {}
-
-
 def _add_tokens(table: tokenizers.Tokenizer, files: Files, settings: dict[str, Any]) -> None:
     """Makes each added or special token one id. Newer files override older, as in transformers."""
     if "added_tokens_decoder" in settings:
@@ -117,7 +101,7 @@ def _add_tokens(table: tokenizers.Tokenizer, files: Files, settings: dict[str, A
         named = {token.content: token for token in _special_tokens(settings)}
         numbered = [
             (i, named.get(x) or added_token(x))
-            for x, i in _side_file(files, source).items()
+            for x, i in (files.json(source) or {}).items()
             if whole.get(i) != x
         ]
     for wanted, token in sorted(numbered, key=lambda pair: pair[0]):

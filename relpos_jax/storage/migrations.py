@@ -50,6 +50,8 @@ def v1_to_v2(values: Values, beside: Beside) -> Values:
     if values.keys() >= {"evaluated", "runs"}:
         scores = {run: _results(x, lambda name: {}) for run, x in values["runs"].items()}
         return values | {"runs": scores}
+    if "outputs" in values:
+        return values | {"with_positions": "train_with_positions" in beside("data.json")}
     if values.keys() >= {"architecture", "tokenizer"}:
         return _description(values)
     return values
@@ -104,16 +106,13 @@ def _made_from(values: Values, record: Values, data: Values) -> Values:
 
 
 def _results(results: Values, beside: Beside) -> Values:
-    data = beside("data.json")
-    made_from, caveats = _made_from(results, beside("config.json"), data), []
+    made_from, caveats = _made_from(results, beside("config.json"), beside("data.json")), []
     train, test = (made_from.get(split, {}).get("file") for split in ("train", "test"))
     if "init_from" in made_from and train and test == train:
         caveats.append(
             "The test examples were held out of the training file, and the run that this one "
             "started from may have trained on them."
         )
-    if "seen_accuracy" in results:
-        results = results | {"with_positions": "train_with_positions" in data}
     return results | {"made_from": made_from, "caveats": caveats, "test_in_training": None}
 
 

@@ -18,7 +18,7 @@ from relpos_jax.config import flatten, of_record
 from relpos_jax.errors import InputError, RunError
 from relpos_jax.runs import code, finished, provenance
 from relpos_jax.runs.folder import Folder
-from relpos_jax.storage import remote, trees, versioned
+from relpos_jax.storage import outputs, remote, trees, versioned
 from relpos_jax.tasks.base import Parallel, Params, Task
 from relpos_jax.training import caveats, hosts, lineage, resuming, warm_start, workspace
 from relpos_jax.training.config_checks import check_config
@@ -140,6 +140,7 @@ def parallel_over(devices: Sequence[jax.Device] | None) -> RowParallel:
 
 def _enter(folder: Folder, config: ConfigDict, stack: contextlib.ExitStack) -> bool:
     """Holds the folder until `stack` closes. Says whether the run has anything left to do."""
+    outputs.check_outside_runs(folder.path.parent)
     stack.enter_context(folder.lock())
     resuming.admit(folder, config)
     if folder.results.exists() and finished.results(folder.path)["steps"] == config.train.steps:

@@ -65,7 +65,7 @@ def algorithmic_run(folder, scheme, prompt="last a b <sep>"):
         ("seen", "<answer> b <eos>"),
         ("unseen", "out a # out b <answer> b <eos>"),
     ]:
-        outputs.write(task.folder, split, [outputs.Output(2, True, prompt, target, target)])
+        outputs.write(task.folder, split, [outputs.Output(2, True, prompt, target, target)], False)
     return finish(task, blind)
 
 

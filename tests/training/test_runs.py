@@ -155,6 +155,11 @@ def test_a_folder_takes_one_trainer_at_a_time(tmp_path):
         train(configure(), tmp_path)
 
 
+def test_no_run_is_trained_inside_another(finished):
+    with pytest.raises(InputError, match="is a run's folder, which is left as it is"):
+        train(configure(), finished / "inner")
+
+
 def test_unusable_workdirs_are_refused(tmp_path):
     cases = {__file__: "as a workdir", tmp_path / "k=[1]": "contains"}
     cases |= {"ftp://bucket/run": "URL", "gs:/bucket/run": "URL"}

@@ -80,7 +80,6 @@ class Prepared:
         return {
             "seen_in_training": np.mean([line in known for line in self.splits["seen"].lines]),
             "test_sha256": self.test_sha256(),
-            "with_positions": self.has_positions,
         }
 
     def test_sha256(self) -> str:

@@ -20,7 +20,7 @@ class Scoring:
     """Refuses at once a model whose positions do not reach as far as the test data."""
 
     def __init__(self, model: models.Decoder, data: Prepared, config: ConfigDict) -> None:
-        self._config = config
+        self._config, self._has_positions = config, data.has_positions
         # Chosen lengths lie far apart, so each gets a shape of its own. The others share one.
         self._by_shape: dict[int, dict[str, Any]] = collections.defaultdict(dict)
         for name, split in data.splits.items():
@@ -45,7 +45,7 @@ class Scoring:
             for name, split in splits.items():
                 written[name] += self._decoders[key](params, parallel, split, rows)
         for name, group in written.items():
-            outputs.write(folder, name, group)
+            outputs.write(folder, name, group, self._has_positions)
         tested = written["seen"] + written["unseen"]
         scores = {
             **{f"{x}_accuracy": _accuracy(written[x]) for x in ("valid", "seen", "unseen")},

@@ -14,7 +14,6 @@ from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
 from relpos_jax.pretrained.tokenizer import Tokenizer, WordCodec
-from relpos_jax.runs import finished
 from relpos_jax.tasks.algorithmic import outputs, preparation, scoring, settings
 from relpos_jax.tasks.algorithmic.preparation import ANSWER, END, PAD, SEPARATOR
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
@@ -33,7 +32,6 @@ class Algorithmic(Task):
         extra_tests: The accuracy by length of each problem in `data.extra_tests`. It does not count
             in the entries above.
         seen_in_training: The share of the test examples at seen lengths that occur in training.
-        with_positions: Whether the problem gave its tokens their positions.
         test_sha256: Of the test prompts and answers. A report refuses a group whose runs differ in
             it.
     """
@@ -131,7 +129,7 @@ class Algorithmic(Task):
         return "\n".join(lines)
 
     def probes(self, unseen: bool) -> list[Probe]:
-        if finished.results(self.folder).get("with_positions"):
+        if outputs.had_positions(self.folder):
             raise InputError(
                 f"{self.config.data.problem} gives its tokens their positions, but these analyses "
                 "count them 0, 1, 2, ... Give runs of a problem that does not."

@@ -12,7 +12,6 @@ from scipy.special import log_softmax
 from relpos_jax import config as configs
 from relpos_jax import models, training
 from relpos_jax.errors import InputError, RunError
-from relpos_jax.storage import versioned
 from relpos_jax.tasks.algorithmic import Example, PositionedExample, outputs, problems
 from relpos_jax.training.devices import RowParallel
 from tests.conformance import random_like
@@ -267,7 +266,6 @@ def test_positions_count_in_the_training_data_but_not_in_the_test_s_digest(tmp_p
     assert with_them.fingerprints()["test"] == without.fingerprints()["test"]
     assert with_them.fingerprints()["test"] != more.fingerprints()["test"]
     assert with_them.fingerprints()["train"] != without.fingerprints()["train"]
-    versioned.write(tmp_path / "a/config.json", {})
-    versioned.write(tmp_path / "a/results.json", {"with_positions": True})
+    outputs.write(with_them.folder, "seen", [], with_positions=True)
     with pytest.raises(InputError, match="these analyses count them"):
         with_them.probes(unseen=False)
