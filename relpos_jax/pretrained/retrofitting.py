@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,21 +27,22 @@ def retrofit(model: Model, scheme: Scheme) -> Model:
             logger.warning(
                 "%r has no table to set to zero, so it changes the outputs at once.", part
             )
-    old, zeroed = traverse_util.flatten_dict(model.params), {x.name: x.zeroed for x in scheme.parts}
+    old = traverse_util.flatten_dict(model.params)
 
     def new_params() -> dict[tuple[str, ...], jax.Array]:
-        """A product of two parameters could never leave zero, so some keep a random start."""
         fresh = traverse_util.flatten_dict(random_params(model.kind, arch, jax.random.key(0)))
         new = {path: x for path, x in fresh.items() if path not in old}
-        for path in new:
-            name, leaf = path[path.index("position") + 1 :][:2]
-            if (names := zeroed[name]) is None or leaf in names:
-                new[path] = jnp.zeros_like(new[path])
-        return new
+        return {x: jnp.zeros_like(new[x]) if is_zeroed(x, scheme.parts) else new[x] for x in new}
 
     kept = traverse_util.flatten_dict(param_shapes(model.kind, arch)).keys() & old.keys()
     params = {path: old[path] for path in kept} | jax.jit(new_params)()
     return model.replace(params=traverse_util.unflatten_dict(params), arch=arch)
+
+
+def is_zeroed(path: Sequence[str], added: Iterable[Scheme]) -> bool:
+    """Says whether a new parameter starts at zero. A product of two could never leave it."""
+    owners = (part for part in added if part.name in path)
+    return any(part.zeroed is None or set(part.zeroed) & set(path) for part in owners)
 
 
 def with_scheme(model: Model, scheme: Scheme) -> Model:

@@ -11,7 +11,6 @@ from relpos_jax.pretrained.families.base import Family
 from relpos_jax.pretrained.files import Files
 from relpos_jax.pretrained.tokenizer import HubCodec
 
-
 # In the order in which transformers gives ids to those that have none.
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _LISTS = ["additional_special_tokens", "extra_special_tokens"]

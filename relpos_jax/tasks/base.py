@@ -160,7 +160,7 @@ class Task(abc.ABC):
 
     def summary(self, results: dict[str, Any]) -> str:
         """Returns what the command prints at the end, given the contents of results.json."""
-        records = ("made_from", "compared_by", "caveats", "test_in_training")
+        records = ("made_from", "compared_by", "caveats", "test_in_training", "train_longest")
         return "\n".join(f"{name}: {x}" for name, x in results.items() if name not in records)
 
     # What reports ask. They call these on a finished run, without `prepare`.

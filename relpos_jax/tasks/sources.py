@@ -20,6 +20,9 @@ class Source:
     recurring: float = 0.0
     """The share of the examples that unrelated data may have too, as books share headings."""
 
+    longest: int | None = None
+    """The most tokens that the model reads at once, if their positions just count them."""
+
     @classmethod
     def of(
         cls,
@@ -32,3 +35,6 @@ class Source:
         """`content` is all that was read from the file `name`, with the labels."""
         hashed = None if inputs is None else examples.hashes(inputs)
         return cls(provenance.fingerprint(content, name), hashed, is_held_out, recurring)
+
+    def reading(self, longest: int) -> "Source":
+        return dataclasses.replace(self, longest=int(longest))

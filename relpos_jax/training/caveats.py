@@ -8,7 +8,9 @@ import numpy as np
 from etils import epath
 
 from relpos_jax.runs import examples, provenance
+from relpos_jax.schemes.table import from_config, of_decoder
 from relpos_jax.tasks.base import Task
+from relpos_jax.training import reach
 
 
 def of(task: Task, folder: epath.Path, scores: dict[str, Any]) -> dict[str, Any]:
@@ -20,6 +22,14 @@ def of(task: Task, folder: epath.Path, scores: dict[str, Any]) -> dict[str, Any]
     if trained_on is not None and test and test.examples is not None:
         count = int(np.isin(test.examples, trained_on).sum())
     found: dict[str, Any] = {"test_in_training": count, "caveats": []}
+    train = task.sources.get("train")
+    # Scoring again need not read the training data, so the results keep its length.
+    found["train_longest"] = trained = scores.get("train_longest") or (train and train.longest)
+    if trained and test and test.longest:
+        arch, position = task.model.arch, task.config.position.to_dict()  # type: ignore[attr-defined]
+        sizes = arch.features, arch.num_heads, arch.head_dim
+        for scheme in filter(None, [from_config(position), of_decoder(position)]):
+            found["caveats"] += reach.caveats(scheme, sizes, trained, test.longest)
     if ":" in task.config.task:  # So that a report need not import it.
         numbers = [name for name, x in scores.items() if isinstance(x, Real)]
         metric = task.main_metric(numbers)

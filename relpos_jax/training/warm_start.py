@@ -10,9 +10,10 @@ from relpos_jax import tasks
 from relpos_jax.config import flatten, of_record
 from relpos_jax.errors import InputError
 from relpos_jax.models.architecture import ADJUSTABLE
+from relpos_jax.pretrained.retrofitting import is_zeroed
 from relpos_jax.runs import code, finished
 from relpos_jax.runs.folder import Folder
-from relpos_jax.schemes.table import all_parts
+from relpos_jax.schemes.table import SOURCES, all_parts
 from relpos_jax.storage import remote, trees
 from relpos_jax.tasks.base import Params, Task
 from relpos_jax.training import hosts, workspace
@@ -57,7 +58,7 @@ def carried_over(task: Task, fresh: Params) -> Params:
     }
     parts = all_parts(task.config.position.to_dict())
     # Zeros leave the outputs as they were. But a user's scheme may be a network, which they kill.
-    zeroed = {x.name: x.zeroed for x in parts if x.zeroed or x.__module__.startswith("relpos_jax.")}
+    zeroed = [x for x in parts if x.zeroed or type(x) not in SOURCES]
 
     def carry(path: jax.tree_util.KeyPath, new: jax.Array) -> np.ndarray | jax.Array:
         name = _name(path)
@@ -69,11 +70,7 @@ def carried_over(task: Task, fresh: Params) -> Params:
                 f"{old[name].shape if name in old else 'is missing'} in {source.path}. Give both "
                 "the same sizes and options."
             )
-        keys = set(name.split("/"))
-        is_zero = any(
-            zeroed[x] is None or keys & set(zeroed[x] or ()) for x in keys & zeroed.keys()
-        )
-        return np.zeros(new.shape, new.dtype) if is_zero else new
+        return np.zeros(new.shape, new.dtype) if is_zeroed(name.split("/"), zeroed) else new
 
     params = jax.tree.map_with_path(carry, fresh)
     if old:

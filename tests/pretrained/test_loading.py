@@ -250,13 +250,12 @@ def test_a_name_is_fetched_from_the_hub_and_then_from_the_cache(
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert pretrained.load("lab/tiny@v2").length_limit == 64
-    assert "out of reach" not in caplog.text
     with pytest.raises(InputError, match=r"fetching its config\.json"):
         pretrained.load("lab/tiny@v3")
 
     next((tmp_path / "cache").rglob("added_tokens.json")).unlink()  # the mark of its absence
-    assert pretrained.load("lab/tiny@v2").tokenizer.encode(["a"])
-    assert "whether lab/tiny@v2 has added_tokens.json" in caplog.text
+    with pytest.raises(InputError, match=r"fetching its added_tokens\.json"):
+        pretrained.load("lab/tiny@v2")
 
 
 def test_the_hash_of_the_weights_is_the_same_by_name_and_from_a_folder(hub):

@@ -93,12 +93,15 @@ class Prepared:
 
     def test_source(self, name: str) -> Source:
         lines = self.splits["seen"].lines + self.splits["unseen"].lines
-        source = Source.of(name, (), lines)
+        source = self._with_length(Source.of(name, (), lines), "unseen")
         return dataclasses.replace(source, fingerprint={"file": name, "sha256": self.test_sha256()})
 
     def train_source(self, name: str) -> Source:
         lines = itertools.chain.from_iterable(map(_recorded, self.splits.values()))
-        return Source.of(name, lines, self.splits["train"].lines)
+        return self._with_length(Source.of(name, lines, self.splits["train"].lines), "train")
+
+    def _with_length(self, source: Source, split: str) -> Source:
+        return source if self.has_positions else source.reading(self.splits[split].positions_needed)
 
 
 def _recorded(split: Split) -> Iterator[str]:

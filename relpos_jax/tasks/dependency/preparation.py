@@ -116,7 +116,8 @@ def _read(path: str, encoding: str, length_limit: int | None) -> list[Sentence]:
 
 def _source(path: str, sentences: Sequence[Sentence]) -> Source:
     contents = (repr((s.words, s.heads, s.relations)) for s in sentences)
-    return Source.of(path, contents, (" ".join(s.words) for s in sentences))
+    source = Source.of(path, contents, (" ".join(s.words) for s in sentences))
+    return source.reading(max(len(s.words) for s in sentences))
 
 
 def _forms(sentence: Sentence) -> list[str]:

@@ -62,7 +62,7 @@ class LanguageModel(Task):
             )
         given = None if self._is_new and not tuning else self.tokenizer
         self._data = preparation.prepare(self.config.data, self.folder, given)
-        self.sources = self._data.sources
+        self._note_sources()
         if tuning:
             tuning.store()
         for note in self._notes():
@@ -71,7 +71,19 @@ class LanguageModel(Task):
     def prepare_scoring(self, splits: Collection[str]) -> None:
         settings.check(self.config)
         self._data = preparation.prepare_scoring(self.config.data, self.tokenizer, splits)
-        self.sources = self._data.sources
+        self._note_sources()
+
+    def _note_sources(self) -> None:
+        scheme, wanted = self._scheme, contexts.of_evaluation(self.config).values()
+        scored = [self._context, *(x for x in wanted if not contexts.obstacle(scheme, x))]
+        # Absolute positions restart in each segment.
+        length = (lambda x: x.segment) if scheme.length_limit else sum
+        self.sources = {
+            split: source.reading(
+                length(self._context) if split == "train" else max(map(length, scored))
+            )
+            for split, source in self._data.sources.items()
+        }
 
     def init(self, key: jax.Array) -> Params:
         return self._trained.init(key, models.Tokens(jnp.zeros((1, 1), jnp.int32)))["params"]

@@ -95,7 +95,8 @@ def prepare(config: ConfigDict, folder: epath.Path, limits: Limits, learns: bool
     # A stream is known by its size and its sample, so that resuming need not read it all.
     text = _text(filled)
     known_by, inputs = (text, text) if stream is None else ([str(len(stream)), *text], None)
-    sources = {"train": Source.of(train.name, known_by, inputs), **_sources(scored, data)}
+    trained = Source.of(train.name, known_by, inputs).reading(_longest(examples))
+    sources = {"train": trained, **_sources(scored, data, vocabulary)}
     return Prepared(scored, counts, sources, batches, valid_batches)
 
 
@@ -114,15 +115,22 @@ def prepare_scoring(
                 f"it may have been trained on these. Restore the file, or set data.{split}."
             )
     _show_first(scored["test"], data)
-    _check_scored(scored, Vocabulary.load(folder / VOCABULARY_FILE), limits)
-    return Scored(scored, {}, _sources(scored, data))
+    _check_scored(scored, vocabulary := Vocabulary.load(folder / VOCABULARY_FILE), limits)
+    return Scored(scored, {}, _sources(scored, data, vocabulary))
 
 
-def _sources(scored: dict[str, Pairs], data: ConfigDict) -> dict[str, Source]:
-    return {
-        split: Source.of(pairs.name, _text(pairs), pairs.sources, split in corpora.held_out(data))
-        for split, pairs in scored.items()
-    }
+def _sources(
+    scored: dict[str, Pairs], data: ConfigDict, vocabulary: Vocabulary
+) -> dict[str, Source]:
+    sources = {}
+    for split, pairs in scored.items():
+        source = Source.of(pairs.name, _text(pairs), pairs.sources, split in corpora.held_out(data))
+        sources[split] = source.reading(_longest(_encode(vocabulary, pairs)))
+    return sources
+
+
+def _longest(examples: layouts.Examples) -> int:
+    return max(side.lengths.max() for side in examples.values())
 
 
 def _show_first(pairs: Pairs, data: ConfigDict) -> None:
