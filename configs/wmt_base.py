@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.position.shaw.update(clip=16, per_head=True)
     # The feed-forward layers are half as wide as those of Vaswani et al. 2017.
     config.model.update(features=512, num_heads=8, num_layers=6, mlp_features=1024, norm="post")
-    config.model.update(dropout=0.1, attention_dropout=0.0)
+    config.model.update(dropout=0.1, attention_dropout=0.0, dtype="bfloat16")
     config.train.update(steps=100_000, label_smoothing=0.1, select="last")
     config.train.update(log_every=100, eval_every=2000, checkpoint_every=2000)
     config.optimizer.update(name="adam", beta1=0.9, beta2=0.98, epsilon=1e-9)

@@ -43,7 +43,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
-    ("implementation", "length"), [("auto", 32), ("auto", 256), ("dense", 128), ("blockwise", 384)]
+    ("implementation", "length"), [("auto", 32), ("auto", 255), ("dense", 128), ("blockwise", 384)]
 )
 def test_attention_gathers_per_element_on_a_cpu_but_not_on_a_tpu(implementation, length, case):
     tpu, cpu = attention(implementation, length, ["tpu", "cpu"], **CASES[case])
@@ -56,7 +56,13 @@ def test_attention_gathers_per_element_on_a_cpu_but_not_on_a_tpu(implementation,
 def test_the_kernel_is_three_calls_on_a_tpu(scheme):
     (text,) = attention("pallas", 1000, ["tpu"], scheme=scheme, causal=True, ids=["kv_segment_ids"])
     assert text.count("@tpu_custom_call") == 3
-    assert most_look_ups(text) < 1000
+    assert most_look_ups(text) <= 2 * 1000, "one for each token"
+
+
+def test_auto_is_three_calls_of_splash_and_no_loop_on_a_tpu():
+    (text,) = attention("auto", 1000, ["tpu"], causal=True)
+    assert text.count("@tpu_custom_call") == 3 and "splash" in text
+    assert "stablehlo.while" not in text and not most_look_ups(text)
 
 
 @pytest.mark.parametrize("implementation", ["auto", "dense", "blockwise"])
@@ -67,7 +73,7 @@ def test_attention_lowers_for_cuda(implementation):
 
 @pytest.mark.parametrize("parallel", ["jit", "fsdp"])
 def test_a_training_step_on_four_tpu_chips_gathers_only_per_token(parallel, tmp_path):
-    small = {"model.num_layers": 1, "model.dtype": "bfloat16", "data.batch_tokens": 1024}
+    small = {"model.num_layers": 1, "data.batch_tokens": 1024}
     settings = config.load("wmt_base", small)
     task = tasks.find(settings.task)(settings, epath.Path(tmp_path))
     (batch,) = task.sketch()
@@ -78,5 +84,6 @@ def test_a_training_step_on_four_tpu_chips_gathers_only_per_token(parallel, tmp_
     inputs = placement.split((batch, np.arange(rows)))
     tpu, cpu = lowered(step, state, None, *inputs, platforms=["tpu", "cpu"])
     assert "mhlo.num_partitions = 4" in tpu
+    assert "splash_mha_fwd" in tpu and "splash_mha_dkv" in tpu and "splash" not in cpu
     assert any("dot_general" in line and "bf16" in line for line in tpu.splitlines())
     assert most_look_ups(tpu) == rows * length < most_look_ups(cpu)

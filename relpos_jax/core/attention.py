@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from relpos_jax.core import arguments, backends, folding, meshes, products, ring, sides
+from relpos_jax.core.backends import report
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
 from relpos_jax.core.hooks import Hooks
@@ -77,8 +78,8 @@ def attention(
             carry on from the cached ones. `mask`, `bias` and `edges` span its capacity.
         return_weights: also returns the weights [batch, heads, q, k], before dropout.
         precision: of the matrix products, the scheme's included.
-        implementation: "auto", "dense", "dense_cpu", "blockwise", "cudnn", or a fused kernel:
-            "pallas" (also called "pallas_tpu"), which is for TPUs.
+        implementation: "auto", "dense", "dense_cpu", "blockwise", the flash kernels "cudnn" and
+            "splash", or our own TPU kernel, "pallas" (also called "pallas_tpu").
         sequence_axis: splits both lengths over this axis of the mesh given to `jax.set_mesh`, so
             that no device holds all the keys. The arguments are still the whole arrays.
         bias: is added to the logits.
@@ -208,7 +209,7 @@ def _attend(
         keys.vectors.astype(dtype),
         v.astype(dtype),
         terms,
-        pairs.replace(in_shards=sequence_axis is not None),
+        pairs.replace(shards=jax.sharding.get_abstract_mesh().shape.get(sequence_axis, 0)),
         precision,
         return_weights,
     )
@@ -216,6 +217,7 @@ def _attend(
     if cache is None:
         inputs = _by_slots_if_right(inputs, queries, keys)
     backends.check(implementation, inputs, by_part)
+    report.note(implementation, scheme, inputs, sequence_axis)
     if sequence_axis is None:
         result = backends.attend(implementation, meshes.vary_alike(inputs))
     else:

@@ -51,10 +51,14 @@ class Pairs(struct.PyTreeNode):
     edges: Int[Array, "#b 1 q k"] | None = None
     dropout_seeds: UInt32[Array, "#b #h 1 1"] | None = None
     dropout_rate: float = struct.field(pytree_node=False, default=0.0)
-    in_shards: bool = struct.field(pytree_node=False, default=False)
-    """Whether these are one shard of the queries and one of the keys, in a ring of devices."""
+    shards: int = struct.field(pytree_node=False, default=0)
+    """How many devices form a ring, if these are one shard of the queries and one of the keys."""
     integers: Extras = Extras()
     """The arrays of the extras that are not of floats."""
+
+    @property
+    def in_shards(self) -> bool:
+        return self.shards > 0
 
     @property
     def consecutive(self) -> bool:

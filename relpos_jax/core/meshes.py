@@ -34,6 +34,13 @@ def rows_and_heads_per_device(q: jax.Array) -> int:
     return count // math.gcd(count, devices)
 
 
+def if_all(
+    rows: jax.Array, then: Callable[[Any], Any], otherwise: Callable[[Any], Any], x: Any
+) -> Any:
+    """`lax.cond` on all the rows. For a GPU, the compiler would gather that one's results."""
+    return jax.lax.switch((~rows).sum(dtype=jnp.int32), [then, otherwise], x)
+
+
 def with_auto_axes(
     function: Callable[..., Any], arrays: Sequence[Any], out_specs: Callable[[], Any]
 ) -> Any:

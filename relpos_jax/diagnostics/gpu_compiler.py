@@ -151,6 +151,7 @@ def _tell_cudnn(card: Card) -> None:
     def version(text: str) -> tuple[int, ...]:
         return tuple(map(int, text.split(".")))
 
+    jax.clear_caches()  # What was traced for another card may not hold for this one.
     vars(importlib.import_module(_CUDNN)).update(
         check_compute_capability=lambda least: card.capability >= version(least),
         is_cuda_compute_capability_equal=lambda other: card.capability == version(other),

@@ -93,7 +93,10 @@ class Attention(nn.Module):
     ) -> tuple[Hidden, Cache | None]:
         sow = self.is_mutable_collection("intermediates") and not self.is_initializing()
         implementation = "dense" if sow else self.arch.implementation
-        if implementation.startswith(("pallas", "cudnn")) and options.get("cache") is not None:
+        if (
+            implementation.startswith(("pallas", "cudnn", "splash"))
+            and options.get("cache") is not None
+        ):
             implementation = "auto"  # As documented: the kernel trains, and cannot decode.
         out, weights, cache = _positioning(scheme, implementation).attend(
             params,

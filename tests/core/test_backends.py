@@ -30,7 +30,7 @@ def spy(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("name", [x for x in backends.BACKENDS if x != "cudnn"])
+@pytest.mark.parametrize("name", [x for x in backends.BACKENDS if x not in ("cudnn", "splash")])
 def test_the_log_sum_exp_and_its_gradient_with_grouped_heads(name, monkeypatch):
     scheme, calls = rp.Shaw(2), spy(monkeypatch)
     arrays = operands(scheme, 2, 11, 11, 4, 8, kv_heads=2)
@@ -65,14 +65,14 @@ def test_the_log_sum_exp_and_its_gradient_with_grouped_heads(name, monkeypatch):
         (rp.FIRE(), 32, 160, "dense", "dense", "dense"),
         (rp.FIRE(), 32, 161, "blockwise", "dense", "dense"),
         (rp.T5Bias(), 32, 128, "dense", "dense", "dense"),
-        (rp.RoPE(), 1, 321, "blockwise", "dense", "blockwise"),
-        (rp.RoPE(), 2, 4096, "blockwise", "dense", "blockwise"),
-        (rp.RoPE(), 3, 4096, "blockwise", "blockwise", "blockwise"),
+        (rp.ALiBi(), 1, 321, "blockwise", "dense", "blockwise"),
+        (rp.RoPE(), 2, 4096, "blockwise", "dense", "splash"),
+        (rp.RoPE(), 3, 4096, "blockwise", "blockwise", "splash"),
     ],
 )
 def test_the_rule_of_auto(scheme, batch, length, on_cpu, on_gpu, on_tpu, monkeypatch):
     inputs = given_to_back_ends(monkeypatch, scheme, (batch, length, 4, 8))
-    chosen = [backends.auto(inputs.replace(platform=x)) for x in backends.PLATFORMS]
+    chosen = [backends.auto(inputs.replace(platform=x)) for x in ("cpu", "cuda", "tpu")]
     assert chosen == [on_cpu, on_gpu, on_tpu]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping
 
 import jax
@@ -9,64 +10,90 @@ import jax
 from relpos_jax.core import meshes
 from relpos_jax.core.backends import (
     blockwise,
-    cudnn,
     dense,
     dense_cpu,
     far_keys,
     features,
+    flash,
     refusals,
     tpu,
 )
 from relpos_jax.core.backends.features import Feature
+from relpos_jax.core.backends.flash import cudnn
 from relpos_jax.core.inputs import Attended, AttentionInputs
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Scheme
 from relpos_jax.schemes.terms import Terms
 
-PLATFORMS = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "default": "a TPU"}
-"""The branches of `lax.platform_dependent`. Any other accelerator gets a TPU's."""
+PLATFORMS = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU", "default": "this device"}
+"""The branches of `lax.platform_dependent`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
     attend: Callable[[AttentionInputs], Attended]
-    """Raises `InputError` at sizes that it cannot take."""
     supports: frozenset[Feature]
     platforms: tuple[str, ...] = tuple(PLATFORMS)
+    check: Callable[[AttentionInputs], None] = lambda inputs: None
+    """Raises `InputError` at sizes or on a machine where it cannot serve."""
+    rows: Callable[[AttentionInputs], jax.Array | None] = lambda inputs: None
+    """The rows [#b, 1, 1, 1] that it can serve, if that depends on their segment ids."""
 
 
 _ALL = frozenset(Feature)
-_OF_KERNELS = frozenset({Feature.PAIR_TERMS, Feature.SINK, Feature.SEGMENTS, Feature.FLOAT32})
+_OF_KERNELS = frozenset({Feature.TABLES, Feature.SINK, Feature.SEGMENTS})
+_OF_FLASH = _OF_KERNELS | {Feature.WINDOW, Feature.PRODUCT, Feature.SHARDS}
+_TPU = ("tpu", "cpu")
 BACKENDS = {
     "dense": Backend(far_keys.by_pair(dense.attend), _ALL),
     "dense_cpu": Backend(far_keys.by_pair(dense_cpu.attend), _ALL),
     "blockwise": Backend(far_keys.in_parts(blockwise.attend), _ALL - {Feature.WEIGHTS}),
-    "pallas_tpu": Backend(tpu.attend, _OF_KERNELS, ("default", "cpu")),
-    "cudnn": Backend(cudnn.attend, frozenset({Feature.FLOAT16}), ("cuda",)),
+    "cudnn": Backend(
+        flash.on_cudnn, _OF_FLASH | {Feature.FLOAT16}, ("cuda",), cudnn.check, cudnn.unpacked_rows
+    ),
+    "splash": Backend(flash.on_splash, _OF_FLASH | {Feature.FLOAT32}, _TPU),
+    "pallas_tpu": Backend(tpu.attend, _OF_KERNELS | {Feature.SLOPES, Feature.FLOAT32}, _TPU),
 }
+FLASH = {"cuda": "cudnn", "tpu": "splash"}
 IMPLEMENTATIONS = ("auto", *BACKENDS, "pallas")
 
 DENSE_ON_GPU = 160
 """Up to this length "auto" is dense on a GPU, even where a fused kernel could serve."""
 
 DENSE_ON_TPU = 320
-"""The longest length for which "auto" is dense on a TPU, where the logits then fit easily."""
+"""Without splash, "auto" is dense on a TPU up to this length, where the logits fit easily."""
 
 DENSE_BYTES_ON_GPU = 512 << 20
 """On a GPU, "auto" is dense while the float32 logits of each device take at most this."""
 
 
 def auto(inputs: AttentionInputs) -> str:
+    return _without_flash(inputs) if _why_not_flash(inputs) else FLASH[inputs.platform]
+
+
+def _why_not_flash(inputs: AttentionInputs) -> str | None:
+    if (name := FLASH.get(inputs.platform)) is None:
+        return f"there is no flash kernel for {PLATFORMS[inputs.platform]}"
+    inputs, least = _by_slots(inputs), DENSE_ON_GPU + 1 if name == "cudnn" else flash.SHORTEST
+    if inputs.q.shape[1] * inputs.k.shape[1] < least**2:
+        return f"{name} pays only from {least} tokens"
+    if lacking := [x.value for x in features.needed(inputs) if x not in BACKENDS[name].supports]:
+        return f"{name} does not support {'; nor '.join(lacking)}"
+    try:
+        BACKENDS[name].check(inputs)
+    except InputError as error:
+        return f"{name} cannot serve: {error}"
+    return (cause := flash.why_not_worthwhile(inputs)) and f"not {name}, since {cause}"
+
+
+def _without_flash(inputs: AttentionInputs) -> str:
     if inputs.return_weights:
         return "dense"
     queries, keys = inputs.q.shape[1], inputs.k.shape[1]
     if inputs.platform == "cuda":
-        if queries * keys <= DENSE_ON_GPU**2:
-            return "dense"
-        if _can_serve("cudnn", inputs):
-            return "cudnn"
         logits = meshes.rows_and_heads_per_device(inputs.q) * queries * keys
-        return "dense" if 4 * logits <= DENSE_BYTES_ON_GPU else "blockwise"
+        is_small = queries * keys <= DENSE_ON_GPU**2 or 4 * logits <= DENSE_BYTES_ON_GPU
+        return "dense" if is_small else "blockwise"
     if inputs.platform != "cpu":
         return "dense" if queries * keys <= DENSE_ON_TPU**2 else "blockwise"
     if queries * keys > _crossing_on_cpu(inputs) ** 2:
@@ -86,44 +113,52 @@ def _crossing_on_cpu(inputs: AttentionInputs) -> int:
     return 104 if by_slots and pairs.edges is None else 160
 
 
-def _can_serve(name: str, inputs: AttentionInputs) -> bool:
-    if not BACKENDS[name].supports.issuperset(features.needed(inputs)):
-        return False
-    try:
-        jax.eval_shape(BACKENDS[name].attend, inputs)
-    except InputError:
-        return False
-    return True
+def explain(implementation: str, inputs: AttentionInputs) -> tuple[str, str | None]:
+    """The back end, and why "auto" takes no flash kernel, or in which batches it will not."""
+    name = _choose(implementation, inputs)
+    if implementation != "auto" or name not in FLASH.values():
+        return name, _why_not_flash(inputs) if implementation == "auto" else None
+    cases = ["packed rows"] * (BACKENDS[name].rows(inputs) is not None)
+    cases += ["gaps in its positions"] * (inputs.pairs.consecutive_rows is not None)
+    remark = f"{_without_flash(inputs)} for a batch with {' or '.join(cases)}"
+    return name, remark if cases else None
 
 
 def check(implementation: str, inputs: AttentionInputs, by_part: Mapping[Scheme, Terms]) -> None:
     """Raises if a named back end cannot comply on any platform."""
-    if implementation != "auto":
-        _check(implementation, inputs, functools.partial(features.describe, by_part=by_part))
-
-
-def _check(name: str, inputs: AttentionInputs, describe: Callable[[Feature], str]) -> None:
-    if inputs.pairs.consecutive_rows is not None:
-        inputs = inputs.with_slot_offsets()
+    if implementation == "auto":
+        return
+    inputs, backend = _by_slots(inputs), BACKENDS[_choose(implementation, inputs)]
     needed = features.needed(inputs)
-    supports = BACKENDS[_choose(name, inputs)].supports
-    if lacking := [x for x in needed if x not in supports]:
-        able = [key for key, backend in BACKENDS.items() if backend.supports.issuperset(needed)]
+    if lacking := [features.describe(x, by_part) for x in needed if x not in backend.supports]:
+        able = [key for key, other in BACKENDS.items() if other.supports.issuperset(needed)]
         raise InputError(
-            f"implementation={name!r} does not support {'; nor '.join(map(describe, lacking))}. "
+            f"implementation={implementation!r} does not support {'; nor '.join(lacking)}. "
             f"Use 'auto', or one of {', '.join(map(repr, able))}."
         )
+    try:
+        backend.check(inputs)
+        rows = backend.rows(inputs)
+        if rows is not None and not isinstance(rows, jax.core.Tracer) and not rows.all():
+            raise InputError("a row is packed, or has padding in its middle")
+    except InputError as error:
+        raise InputError(
+            f"implementation={implementation!r} cannot serve here: {error}. Use 'auto'."
+        ) from None
 
 
 def attend(implementation: str, inputs: AttentionInputs) -> Attended:
-    dense_on = {
-        x for x in PLATFORMS if _choose(implementation, inputs.replace(platform=x)) == "dense"
-    }
+    names = {x: _choose(implementation, inputs.replace(platform=x)) for x in PLATFORMS}
+
+    def is_as_default(platform: str) -> bool:
+        if (name := names[platform]) != names["default"]:
+            return False
+        if platform == "tpu":
+            return "default" in BACKENDS[name].platforms
+        return name == "dense" and not (platform == "cuda" and inputs.terms.tables)
+
     # Tracing takes time, so a platform gets no branch where it would have the default's program.
-    alike = (
-        dense_on - ({"cuda"} if inputs.terms.tables else set()) if "default" in dense_on else set()
-    )
-    platforms = tuple(x for x in PLATFORMS if x == "default" or x not in alike)
+    platforms = tuple(x for x in PLATFORMS if x == "default" or not is_as_default(x))
     if platforms == ("default",):
         return BACKENDS["dense"].attend(inputs)
     return _jitted(implementation, platforms, inputs)
@@ -135,41 +170,43 @@ def _choose(implementation: str, inputs: AttentionInputs) -> str:
     return "pallas_tpu" if implementation == "pallas" else implementation
 
 
+def _by_slots(inputs: AttentionInputs) -> AttentionInputs:
+    """The inputs as they are if the positions that `jit` hides turn out to be consecutive."""
+    return inputs if inputs.pairs.consecutive_rows is None else inputs.with_slot_offsets()
+
+
 # Outside `jit`, JAX would compile the loops and branches again at every call.
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _jitted(implementation: str, platforms: tuple[str, ...], inputs: AttentionInputs) -> Attended:
     def on(platform: str, inputs: AttentionInputs) -> Attended:
-        try:
-            return _by_positions(implementation, inputs.replace(platform=platform))
-        except InputError as error:
-            if implementation in BACKENDS and platform in BACKENDS[implementation].platforms:
-                raise
-            return refusals.when_lowered(error, inputs)
+        inputs = inputs.replace(platform=platform)
+        name = _choose(implementation, inputs)
+        if platform in BACKENDS[name].platforms:
+            return _by_rows(name, implementation == "auto", inputs)
+        message = f"implementation={name!r} does not run on {PLATFORMS[platform]}. Use 'auto'."
+        return refusals.when_lowered(InputError(message), inputs)
 
     # Chosen when lowering, so that a CPU that compiles for an accelerator gets that one's program.
     return jax.lax.platform_dependent(inputs, **{x: functools.partial(on, x) for x in platforms})
 
 
-def _by_positions(implementation: str, inputs: AttentionInputs) -> Attended:
-    """Takes the fast path for positions that `jit` hides, if they turn out to be consecutive."""
-    rows, name = inputs.pairs.consecutive_rows, _choose(implementation, inputs)
-    if rows is None or name.startswith("dense"):  # That one branches for its table terms alone.
-        return _call(name, inputs)
+def _by_rows(name: str, is_auto: bool, inputs: AttentionInputs) -> Attended:
+    """Takes the fast path if the positions and ids that `jit` hides turn out to allow it."""
+    backend = BACKENDS[name]
+    conditions = [x for x in (inputs.pairs.consecutive_rows, backend.rows(inputs)) if x is not None]
+    if not conditions or name.startswith("dense"):  # That one branches for its table terms alone.
+        return backend.attend(inputs)
+    rows = functools.reduce(operator.and_, conditions)
 
-    def fast() -> Attended:
-        return _call(implementation, inputs.with_slot_offsets())
+    def fast(inputs: AttentionInputs) -> Attended:
+        return backend.attend(_by_slots(inputs))
 
-    if Feature.POSITIONS not in BACKENDS[name].supports:
-        result = fast()
+    if Feature.POSITIONS in backend.supports:
+        return meshes.if_all(rows, fast, backend.attend, inputs)
+    if not is_auto:
+        result = fast(inputs)
         return result._replace(out=checks.poison(result.out, rows))
-    return jax.lax.cond(rows.all(), fast, lambda: _call(name, inputs))
-
-
-def _call(implementation: str, inputs: AttentionInputs) -> Attended:
-    backend = BACKENDS[name := _choose(implementation, inputs)]
-    if inputs.platform not in backend.platforms:
-        raise InputError(
-            f"implementation={name!r} does not run on {PLATFORMS[inputs.platform]}. Use 'auto'."
-        )
-    _check(name, inputs, lambda feature: feature.value)
-    return backend.attend(inputs)
+    other = _without_flash(inputs)
+    slow = functools.partial(_by_rows, other, False)
+    # A `cond` keeps what both branches save for the gradient, and dense attention saves its logits.
+    return meshes.if_all(rows, fast, jax.checkpoint(slow) if other == "dense" else slow, inputs)

@@ -21,7 +21,7 @@ def attend(inputs: AttentionInputs) -> Attended:
             logits += table_terms.meeting_keys(inputs.einsum, logits, labels, inputs.extras, tables)
     logits = pairs.finish(logits, terms, inputs.extras, inputs.precision)
 
-    weights, log_sum_exp = _softmax(pairs.hide(logits))
+    weights, log_sum_exp = softmax(pairs.hide(logits))
     kept = pairs.drop(weights)
 
     # Equation 3: z[i] = sum over j of weight[i,j] * (v[j] + values[r])
@@ -33,7 +33,7 @@ def attend(inputs: AttentionInputs) -> Attended:
 
 
 @jax.custom_jvp
-def _softmax(logits: Logits) -> tuple[Logits, jax.Array]:
+def softmax(logits: Logits) -> tuple[Logits, jax.Array]:
     """A softmax that gives zeros where a query sees no key, and its log-sum-exp."""
     top = jnp.maximum(logits.max(-1, keepdims=True), FLOOR)
     exponentials = jnp.exp(logits - top)
@@ -41,8 +41,8 @@ def _softmax(logits: Logits) -> tuple[Logits, jax.Array]:
     return exponentials * (1 / total), (top + jnp.log(total))[..., 0]
 
 
-@_softmax.defjvp
+@softmax.defjvp
 def _softmax_jvp(primals: tuple[Logits], tangents: tuple[Logits]) -> tuple[tuple, tuple]:
-    (weights, log_sum_exp), (tangent,) = _softmax(*primals), tangents
+    (weights, log_sum_exp), (tangent,) = softmax(*primals), tangents
     mean = (weights * tangent).sum(-1, keepdims=True)
     return (weights, log_sum_exp), (weights * (tangent - mean), mean[..., 0])

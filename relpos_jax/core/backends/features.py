@@ -11,7 +11,8 @@ from relpos_jax.schemes.terms import Terms
 class Feature(enum.Enum):
     """Each value is what a refusal calls it."""
 
-    PAIR_TERMS = "tables or slopes"
+    TABLES = "tables"
+    SLOPES = "slopes"
     SEGMENTS = "segment ids"
     WEIGHTS = "return_weights, since it never holds all the attention weights"
     DROPOUT = "dropout (dropout_rate)"
@@ -69,7 +70,8 @@ def describe(feature: Feature, by_part: Mapping[Scheme, Terms]) -> str:
 def _of_terms(terms: Terms) -> dict[Feature, bool]:
     by_edges = any(tables.clip is None for tables in terms.tables)
     return {
-        Feature.PAIR_TERMS: bool(terms.tables + terms.query_tables) or terms.slopes is not None,
+        Feature.TABLES: bool(terms.tables + terms.query_tables),
+        Feature.SLOPES: terms.slopes is not None,
         Feature.EDGES: by_edges,
         Feature.SCORES: bool(terms.pair_scores),
         Feature.PRODUCT: terms.product is not None,

@@ -45,7 +45,9 @@ def sum_groups(gradient: Array, like: Array, axis: int) -> Array:
     return gradient.reshape(shape).sum(axis + 1).astype(like.dtype)
 
 
-def on_each_device(function: Callable[[Operands], Any], operands: Operands) -> Any:
+def on_each_device(
+    function: Callable[[Operands], Any], operands: Operands, mesh: Any = None
+) -> Any:
     """Calls `function` on each device's batch rows, on whatever mesh the operands live.
 
     The compiler cannot partition a kernel by itself. The first operand has all the rows. One
@@ -55,7 +57,7 @@ def on_each_device(function: Callable[[Operands], Any], operands: Operands) -> A
 
     operands = vary_alike(operands, np.number)
     meshes = [jax.sharding.get_abstract_mesh(), *(t.sharding.mesh for t in types)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    mesh = next((mesh for mesh in meshes if not mesh.empty), mesh)
     if mesh is None or mesh.are_all_axes_manual:
         return function(operands)
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from relpos_jax.core import meshes
 from relpos_jax.core.backends.labels import AnyLabels, Band, Labels, OneLabel, rows_of
 from relpos_jax.core.inputs import AttentionInputs, Extras, Logits, Pairs
 from relpos_jax.core.products import Einsum, wide
@@ -91,7 +92,7 @@ def _with_labels(
         if isinstance(of_slots, Band) or _per_pair(table, inputs, of_slots) is not None:
             # Without the checkpoint, the fast branch would fill in zeros for all the other saves.
             general = jax.checkpoint(lambda x: term(x, given))
-            return jax.lax.cond(rows.all(), lambda x: term(x, of_slots), general, x)
+            return meshes.if_all(rows, lambda x: term(x, of_slots), general, x)
     return term(x, given)
 
 
