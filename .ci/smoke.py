@@ -4,8 +4,10 @@ import importlib
 import importlib.metadata
 import json
 import pkgutil
+import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -49,6 +51,33 @@ def layers_agree() -> None:
         np.testing.assert_allclose(found, expected, atol=1e-5, err_msg=name)
 
 
+def flash_kernels_agree() -> None:
+    """They depend on what JAX saves for a kernel's backward pass, which any release may change."""
+    emulation = runpy.run_path(str(Path(__file__).parents[1] / "tests/emulated_cudnn.py"))
+    scheme, ids = rp.Shaw(clip=3) + rp.Sink(), np.int32([[0] * 2 + [1] * 22] * 2)
+    shapes = [np.empty((2, 24, heads, 8)) for heads in (2, 1, 1)]
+    shapes.append(scheme.init(jax.random.key(0), num_heads=2, head_dim=8))
+    rng = np.random.default_rng(0)
+    arrays = jax.tree.map(lambda x: rng.normal(0, 0.7, x.shape).astype("float16"), shapes)
+
+    def gradients(name: str) -> list[jax.Array]:
+        def loss(arrays: list[Any]) -> jax.Array:
+            q, k, v, params = arrays
+            q, k, v = (x.astype("float16" if name == "cudnn" else "float32") for x in (q, k, v))
+            options: Any = {"causal": True, "kv_segment_ids": ids, "implementation": name}
+            return jax.numpy.sin(rp.attention(q, k, v, scheme, params, **options)).sum()
+
+        return jax.tree.leaves(jax.jit(jax.grad(jax.checkpoint(loss)))(arrays))
+
+    found = {"splash": gradients("splash")}
+    with emulation["as_on_a_gpu"]():
+        found["cudnn"] = gradients("cudnn")
+    for index, expected in enumerate(gradients("dense")):
+        for name, leaves in found.items():
+            bound = 5e-3 * abs(expected).max()
+            np.testing.assert_allclose(leaves[index], expected, 0, bound, False, name)
+
+
 def a_hub_model_reads_text() -> None:
     model = rp.pretrained.load("distilbert/distilgpt2")
     ids = jax.numpy.array(model.tokenizer.encode(["The Statue of Liberty is in New"]))
@@ -80,6 +109,7 @@ if __name__ == "__main__":
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in names), flush=True)
     modules_import()
     layers_agree()
+    flash_kernels_agree()
     a_hub_model_reads_text()
     a_sweep_trains_and_reports()
     the_check_passes()

@@ -71,6 +71,21 @@ def with_library():
 
 
 @contextlib.contextmanager
+def with_its_own_output():
+    """The backward pass goes wrong in the way that no loss would show."""
+
+    def backward(q, k, v, bias, *rest, **options):
+        own, _ = _forward(q, k, v, bias, *rest, is_training=True, **options)
+        return _backward(q, k, v, bias, *rest[:-2], jnp.nan_to_num(own), rest[-1], **options)
+
+    mlir.register_lowering(fused._dot_product_attention_bwd_p, mlir.lower_fun(backward), "cpu")
+    try:
+        yield
+    finally:
+        mlir.register_lowering(fused._dot_product_attention_bwd_p, mlir.lower_fun(_backward), "cpu")
+
+
+@contextlib.contextmanager
 def as_on_a_gpu():
     """Attention also takes the branches of an NVIDIA GPU."""
 

@@ -16,6 +16,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import tasks
+from relpos_jax.core.backends.report import recording
 from relpos_jax.diagnostics import gpu_compiler, programs, tpu_compiler
 from relpos_jax.errors import InputError
 from relpos_jax.tasks.base import Batch, Task
@@ -63,7 +64,10 @@ def report(config: ConfigDict, topology: str) -> str:
                 ),
                 (task.initial_carry(), batch, rows),
             )
-            with jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh):
+            with (
+                jax.sharding.use_abstract_mesh(placement.mesh.abstract_mesh),
+                recording("cuda" if card else "tpu") as calls,
+            ):
                 memory = _compile(step.lower(state, *inputs), topology).memory_analysis()
             # The outputs that are aliases take the place of the donated state.
             total = memory.argument_size_in_bytes + memory.output_size_in_bytes
@@ -75,6 +79,7 @@ def report(config: ConfigDict, topology: str) -> str:
                 f"With batches of {shapes}:",
                 _line("temporaries", memory.temp_size_in_bytes),
                 _line("in all", total),
+                *(f"  Attention with {call}" for call in calls),
             ]
     return "\n".join([*lines, "The training step fits. It was compiled, and not run."])
 

@@ -15,11 +15,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from relpos_jax.core.backends.report import platform_of
 from relpos_jax.errors import RunError
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import trees
 from relpos_jax.tasks.base import Task
-from relpos_jax.training import hosts, signals, warm_start
+from relpos_jax.training import attention_checks, hosts, signals, warm_start
 from relpos_jax.training.checkpoints import Checkpoints
 from relpos_jax.training.devices import PLACEMENTS, RowParallel, count_rows, to_host
 from relpos_jax.training.logs import Logs
@@ -139,6 +140,7 @@ class Loop:
         compiled = self.placement.compile(
             functools.partial(train_step, self.task, self.task.config)
         )
+        compiled = attention_checks.watched(compiled, platform_of(self.placement.devices[0]))
         queued: collections.deque[Metrics] = collections.deque()
         clock = time.perf_counter()
         for step in range(self.progress.step + 1, train.steps + 1):

@@ -279,7 +279,8 @@ def test_rows_on_several_devices(kernel, how):
 )
 def test_a_length_split_over_devices(kernel, scheme, queries, options):
     arrays, ids = drawn(kernel, scheme, 2, queries, 40, 2, 8, 1), segments(kernel, 40)[:2]
-    with jax.set_mesh(mesh_of("Auto", length=4)):
+    rows = 1 if queries == 40 else 2  # Then the batch is split too.
+    with jax.set_mesh(mesh_of("Auto", rows=rows, length=4 // rows)):
         options = options | dict(sequence_axis="length", kv_segment_ids=ids)
         check(scheme, arrays, kernel, TYPES[kernel][1], **options)
 
@@ -327,7 +328,7 @@ def test_a_kernel_that_saves_something_else_is_refused(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("target", "scheme", "shape", "options", "said"),
     [
-        ("cuda", rp.RoPE(), (1, 161, 2, 64), {}, "rope, 161 x 161 tokens, bfloat16: cudnn$"),
+        ("cuda", rp.RoPE(), (1, 161, 2, 64), {}, "rope, bfloat16, 161 x 161 tokens: cudnn$"),
         ("cuda", rp.RoPE(), (1, 160, 2, 64), {}, "dense .*only from 161"),
         ("cuda", rp.RoPE(), (1, 512, 2, 256), {}, "dense .*head dim must be <= 128"),
         ("cuda", rp.Shaw(16), (1, 256, 2, 20), {}, ": cudnn$"),

@@ -96,6 +96,8 @@ def test_wmt_big_fits(monkeypatch, topology, devices, gib):
     done = compile_for(topology, "--config=wmt_big")
     assert done.returncode == 0, done.stderr
     assert devices in done.stdout
+    kernel = "splash" if "TPU" in devices else "cudnn"
+    assert f"Attention with shaw, causal, bfloat16, 256 x 256 tokens: {kernel}" in done.stdout
     count = int(done.stdout.split()[0].replace(",", ""))
     matrices = 32_768 * 1024 + 6 * (12 + 16) * 1024**2
     assert matrices < count < 1.002 * matrices

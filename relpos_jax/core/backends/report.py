@@ -14,6 +14,7 @@ from relpos_jax.schemes.base import Scheme
 
 class Call(NamedTuple):
     description: str
+    lengths: tuple[int, int]
     backend: str
     remark: str | None
     """Why "auto" took no flash kernel, or when it will not."""
@@ -21,10 +22,17 @@ class Call(NamedTuple):
     """The shapes that the back end is given."""
 
     def __str__(self) -> str:
-        return f"{self.description}: {self.backend}" + (f" ({self.remark})" if self.remark else "")
+        tokens, remark = " x ".join(map(str, self.lengths)), self.remark and f" ({self.remark})"
+        return f"{self.description}, {tokens} tokens: {self.backend}{remark or ''}"
 
 
 _recording: contextvars.ContextVar[tuple[str, dict[str, Call]]] = contextvars.ContextVar("calls")
+
+
+def platform_of(device: Any) -> str:
+    """Which of `PLATFORMS` a device is."""
+    name = "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+    return name if name in backends.PLATFORMS else "default"
 
 
 @contextlib.contextmanager
@@ -44,7 +52,7 @@ def note(implementation: str, scheme: Scheme, inputs: AttentionInputs, axis: str
     (platform, calls), q, k = found, inputs.q, inputs.k
     names = "+".join(part.name for part in scheme.parts)
     order = ", causal" if inputs.pairs.visibility.causal else ""
-    description = f"{names}{order}, {q.shape[1]} x {k.shape[1]} tokens, {q.dtype}"
+    description = f"{names}{order}, {q.dtype}"
     mesh, inputs = jax.sharding.get_abstract_mesh(), inputs.replace(platform=platform)
     as_one_device: Any = contextlib.nullcontext()
     if axis is not None:
@@ -57,5 +65,5 @@ def note(implementation: str, scheme: Scheme, inputs: AttentionInputs, axis: str
     with as_one_device:
         name, remark = backends.explain(implementation, inputs)
     shapes = jax.eval_shape(lambda x: x, inputs.with_slot_offsets())
-    call = Call(description, name, remark, shapes)
+    call = Call(description, (q.shape[1], k.shape[1]), name, remark, shapes)
     calls[str(call)] = call
