@@ -119,6 +119,8 @@ def _prepared(
     """The parts act in turn, in the order of the sum."""
     q, k = queries.vectors, keys.vectors
     for part, params in parts:
+        if not overrides(part, "prepare", "rotate"):
+            continue
         sides = _for_part(queries, part, vectors=q), _for_part(keys, part, vectors=k)
         new_q, new_k = part.prepare(params, *sides)
         if (new_q.shape, new_k.shape[:3]) != ((*q.shape[:3], new_k.shape[3]), k.shape[:3]):

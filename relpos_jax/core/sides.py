@@ -43,7 +43,8 @@ def with_defaults(
         rows = (is_counted or is_promised) and consecutive_rows(queries, keys)
         if not isinstance(rows, jax.core.Tracer) and np.all(rows):
             queries, keys = _at_slots(queries), _at_slots(keys)  # One row then serves them all.
-    return queries, keys.replace(whole=keys.whole and not causal)
+    whole = queries.whole and keys.whole and not causal
+    return queries.replace(whole=whole), keys.replace(whole=whole)
 
 
 def _last_of(keys: Side, queries: Side) -> Side:

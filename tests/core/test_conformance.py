@@ -101,6 +101,8 @@ def prepare(scheme, situation):
     if any(part.needs_edges for part in scheme.parts):
         rows = 1 if situation in (two_sided, large_batch) else sizes["batch"]
         options["edges"] = rng.integers(0, 5, (rows, sizes["queries"], sizes["keys"]))
+    if any(part.needs_key for part in scheme.parts):  # The formula is that of evaluation.
+        options = {name: x for name, x in options.items() if "dropout" not in name}
     return operands(scheme, head_dim=HEAD_DIM, **sizes), options | causal_if_needed(scheme)
 
 

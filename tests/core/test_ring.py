@@ -90,6 +90,7 @@ def test_beside_a_split_batch_it_equals_one_device_and_gathers_no_keys(kind):
     [
         (8, {"sequence_axis": "time"}, r"'time', but the mesh has the axes \('length',\)"),
         (8, {"implementation": "pallas_tpu"}, "does not support a length split"),
+        (8, {"scheme": rp.StickBreaking(), "causal": True}, "cannot be used with a scan"),
         (6, {}, "6 tokens, which the 4 devices"),
         (8, {"mask": np.ones((8, 8), bool)}, "cannot be used with mask"),
         (8, {"return_weights": True}, "cannot be used with return_weights"),

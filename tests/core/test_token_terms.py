@@ -125,7 +125,12 @@ def test_a_token_beyond_the_grid_never_gives_a_number():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "names", ["inkling+deberta+log_scale+window+axial_rope", "fire+forgetting+rope+grid"]
+    "names",
+    [
+        "inkling+deberta+log_scale+window+axial_rope",
+        "fire+forgetting+rope+grid",
+        "cope+stick_breaking+pope+soft_cap",
+    ],
 )
 def test_memory_is_linear(names):
     options = {"rope": {"clip": 64}, "grid": {"height": 256, "width": 256}}

@@ -75,6 +75,25 @@ class SeesItsTile(Root):
         return jnp.cos(j)[:, None, None] * (j.shape[1] > 20) * rate
 
 
+class DrawsByTile(Mine):
+    needs_key = True
+
+    def token_terms(self, params, queries, keys, scale):
+        if keys.random_keys is None:
+            return Terms()
+        return Terms(maps=(PairScore(self.noisy),))
+
+    def noisy(self, logits):
+        return logits + jax.random.normal(jax.random.key(0), logits.shape[2:])
+
+
+class MapsByCall(Mine):
+    """A map must work pair by pair."""
+
+    def terms(self, params, num_heads, scale):
+        return Terms(maps=(PairScore(jax.nn.standardize),))
+
+
 class Rounds(Mine):
     def rotate(self, x, positions):
         return x * (1 + 3 * ((positions + 2**12).astype(x.dtype) % 2))[..., None, None]
@@ -92,8 +111,11 @@ def tiles(monkeypatch):
     override(monkeypatch, blockwise, "TILE", 16)
 
 
-def test_sound_schemes_pass():
-    check_scheme(small("inkling+window+shape+sinusoidal"), length=40)
+@pytest.mark.parametrize(
+    "names", ["inkling+window+shape+sinusoidal", "pope+cope+chunks+soft_cap+sink+crowding"]
+)
+def test_sound_schemes_pass(names):
+    check_scheme(small(names), length=40)
 
 
 @pytest.mark.parametrize(
@@ -103,10 +125,12 @@ def test_sound_schemes_pass():
         (Absolute, "the promise shift_invariant is true"),
         (Unbuildable, "a model can be built"),
         (CountsTheCall, "cached equals full"),
+        (MapsByCall, "cached equals full"),
         (ReadsSlots, "packed equals alone"),
         (CountsPadding, "padded equals alone"),
         (Root, "gradients are finite"),
         (SeesItsTile, "the back ends agree"),
+        (DrawsByTile, "the back ends agree in training"),
         (Rounds, "bfloat16 holds"),
     ],
 )
