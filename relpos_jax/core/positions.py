@@ -49,7 +49,7 @@ def count_positions(segment_ids: Int[Array, "b n"]) -> Int[Array, "b n"]:
     >>> count_positions(jnp.array([[0, 1, 1, 0, 2, 2, 1]])).tolist()
     [[0, 0, 1, 0, 0, 1, 2]]
     """
-    return jnp.asarray(sum_earlier(segment_ids, 1))
+    return jnp.asarray(count_earlier(segment_ids))
 
 
 def query_positions(ids: Any, kv_ids: Any, causal: bool) -> Int[Array | np.ndarray, "#b q"]:
@@ -66,27 +66,29 @@ def query_positions(ids: Any, kv_ids: Any, causal: bool) -> Int[Array | np.ndarr
     if causal:  # Each query goes just before the key of its slot, and only keys count.
         length = max(queries, keys)
         both = xp.stack([xp.pad(x, [(0, 0), (length - x.shape[1], 0)]) for x in (ids, kv_ids)], -1)
-        counts = sum_earlier(both.reshape(rows, -1), xp.arange(2 * length, dtype=np.int32) % 2)
+        counts = count_earlier(both.reshape(rows, -1), xp.arange(2 * length) % 2 == 1)
         return counts[:, -2 * queries :: 2]
-    # All keys count up, and then the queries, from the last, count down.
-    steps = xp.where(xp.arange(keys + queries) < keys, np.int32(1), np.int32(-1))
-    counts = sum_earlier(xp.hstack([kv_ids, ids[:, ::-1]]), steps)
-    return (counts[:, : keys - 1 : -1] - 1) * (ids != 0)
+    totals = count_earlier(xp.hstack([kv_ids, ids]), xp.arange(keys + queries) < keys)[:, keys:]
+    return totals - count_earlier(ids[:, ::-1])[:, ::-1] - (ids != 0)
 
 
-def sum_earlier(ids: Any, numbers: Any) -> Int[Array | np.ndarray, "b n"]:
-    """For each real token, the sum of `numbers` over the earlier ones of its segment."""
-    xp = namespace(ids, numbers)
-    ids = xp.asarray(ids)
-    order = xp.argsort(ids, axis=1, stable=True)
-    ordered, numbers = (
-        xp.take_along_axis(xp.broadcast_to(x, ids.shape), order, 1) for x in (ids, numbers)
-    )
-    before = xp.cumsum(numbers, 1) - numbers
-    starts = xp.arange(ids.shape[1]) * (ordered != xp.roll(ordered, 1, 1))
-    first = (np.maximum.accumulate if xp is np else jax.lax.cummax)(starts, axis=1)
-    sums = ((before - xp.take_along_axis(before, first, 1)) * (ordered != 0)).astype(np.int32)
-    return xp.take_along_axis(sums, xp.argsort(order, axis=1), 1)
+def count_earlier(ids: Any, counted: Any = True) -> Int[Array | np.ndarray, "b n"]:
+    """For each real token, how many earlier ones of its segment are `counted`."""
+    xp = namespace(ids, counted)
+    slots = xp.arange(ids.shape[1], dtype=np.int32)
+    ids, slots, counted = sorted_by_first(*xp.broadcast_arrays(ids, slots, counted))
+    before = xp.cumsum(counted, 1, dtype=np.int32) - counted
+    at_starts = before * (ids != xp.roll(ids, 1, 1))
+    at_start = (np.maximum.accumulate if xp is np else jax.lax.cummax)(at_starts, axis=1)
+    return sorted_by_first(slots, (before - at_start) * (ids != 0))[1]
+
+
+def sorted_by_first(*arrays: Any) -> tuple[Any, ...]:
+    """Sorts the rows of arrays [b, n] stably. A gather would draw a split batch together."""
+    if namespace(*arrays) is jnp:
+        return tuple(jax.lax.sort(arrays))
+    order = np.argsort(arrays[0], axis=1, kind="stable")
+    return tuple(np.take_along_axis(x, order, 1) for x in arrays)
 
 
 def continue_positions(
@@ -96,8 +98,9 @@ def continue_positions(
 
     def start(ids: Int[Array, " b"]) -> Int[Array, " b"]:
         same = (past_ids == ids[:, None]) & (past_ids != 0)
-        last = jnp.where(same, jnp.arange(past_ids.shape[1]), -1).max(1, keepdims=True)
-        return jnp.where(last >= 0, jnp.take_along_axis(past_positions, last, 1) + 1, 0)[:, 0]
+        slots = jnp.where(same, jnp.arange(past_ids.shape[1]), -1)
+        is_last = same & (slots == slots.max(1, keepdims=True))
+        return ((past_positions + 1) * is_last).sum(1, dtype=jnp.int32)
 
     ids = jnp.asarray(segment_ids)
     # Outside `jit`, even a loop with no turns would be compiled at every step.

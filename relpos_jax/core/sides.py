@@ -30,7 +30,7 @@ def with_defaults(
     elif keys.positions is None and keys.segment_ids is None:
         queries, keys = (_at_slots(x) if x.positions is None else x for x in (queries, keys))
     elif keys.positions is None:
-        keys = keys.replace(positions=positions.sum_earlier(keys.segment_ids, 1))
+        keys = keys.replace(positions=positions.count_earlier(keys.segment_ids))
         if queries.positions is None and queries.segment_ids is not None:
             at = positions.query_positions(queries.segment_ids, keys.segment_ids, causal)
             queries = queries.replace(positions=at)
@@ -123,10 +123,7 @@ def consecutive_rows(queries: Side, keys: Side) -> Bool[Array | np.ndarray, " #b
         drifts.append(xp.broadcast_to(xp.asarray(side.positions) - slots, shape))
         ids.append(xp.broadcast_to(1 if side.segment_ids is None else side.segment_ids, shape))
     drift, segment = xp.hstack(drifts), xp.hstack(ids)
-    if xp is np:
-        order = segment.argsort()
-        segment, drift = (np.take_along_axis(x, order, 1) for x in (segment, drift))
-    elif keys.segment_ids is not None:
-        segment, drift = jax.lax.sort((segment, drift), is_stable=False)
+    if keys.segment_ids is not None:
+        segment, drift = positions.sorted_by_first(segment, drift)
     together = (segment[:, 1:] == segment[:, :-1]) & (segment[:, 1:] != 0)
     return ~(together & (drift[:, 1:] != drift[:, :-1])).any(1)

@@ -94,8 +94,8 @@ def tempered(pairs, scheme, params):
 
 def first_tokens(pairs, scheme, params):
     i, j = pairs.positions[0][:, :, None], pairs.positions[1][:, None]
-    hidden = ((i - j >= 4) & (j >= 2))[..., None]
-    pairs.bias += np.where(hidden, -1e9, params["bias"][i % 3 - j % 3 + 2])
+    pairs.seen = ~((i - j >= 4) & (j >= 2))[:, None]
+    pairs.bias += params["bias"][i % 3 - j % 3 + 2]
 
 
 def meets_keys(pairs, scheme, params):

@@ -132,5 +132,5 @@ def test_the_scheme_that_the_docs_add_is_the_literal_formula(implementation, mon
     arrays = operands(scheme, 2, 13, 21, 3, 4)
     arrays["params"]["kerple"] = {"a": np.float32([0.3, 0.9, -1]), "p": np.float32([1.5, -1, 0.4])}
     ids = np.array([[1] * 12 + [2] * 9, [0] * 4 + [1] * 17])
-    _, gradients = check(scheme, arrays, implementation, kv_segment_ids=ids)
+    _, gradients = check(scheme, arrays, implementation, causal=True, kv_segment_ids=ids)
     assert all(np.all(x != 0) for x in gradients["params"]["kerple"].values())

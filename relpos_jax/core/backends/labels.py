@@ -63,9 +63,13 @@ class AnyLabels:
         return jnp.take_along_axis(x, self.labels[:, None], axis=-1, mode="clip")
 
     def _scatter(self, x: ByKey) -> ByLabel:
-        b, h, q, _ = jnp.indices(x.shape, sparse=True)
-        sums = jnp.zeros_like(x, shape=(*x.shape[:-1], self.count))
-        return sums.at[b, h, q, self.labels[:, None]].add(x, mode="clip")
+        def sums(x: jax.Array, labels: jax.Array) -> jax.Array:
+            *others, _ = jnp.indices(x.shape, sparse=True)
+            zeros = jnp.zeros_like(x, shape=(*x.shape[:-1], self.count))
+            return zeros.at[(*others, labels)].add(x, mode="clip")
+
+        # Under `vmap` the compiler knows that each row keeps to itself, and leaves a batch split.
+        return (jax.vmap(sums) if len(self.labels) > 1 else sums)(x, self.labels[:, None])
 
 
 @dataclasses.dataclass

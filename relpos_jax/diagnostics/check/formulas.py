@@ -38,6 +38,8 @@ class Pairs:
     """Maps q + u to what replaces the rotated product, where that is not NaN."""
     values: np.ndarray | float = 0.0
     rotate: Callable[[np.ndarray, np.ndarray], np.ndarray] = lambda x, positions: x
+    seen: np.ndarray | bool = True
+    """What a further scheme lets be seen, [b, h, i, j]."""
     product: Any = None
     """Maps q + u to what replaces the rotated product, if that is not linear in q."""
 
@@ -327,7 +329,7 @@ def attention(
     if pairs.product:
         content = pairs.product(q + pairs.u) + (factor[:, :, None, :, 0] - 1) * pairs.product(q)
     logits = (d**-0.5 if scale is None else scale) * (content + pairs.scaled) + pairs.bias
-    weights = _weights(named, pairs.q, logits.transpose(0, 3, 1, 2) + bias, seen)
+    weights = _weights(named, pairs.q, logits.transpose(0, 3, 1, 2) + bias, seen & pairs.seen)
 
     kept, of_pairs = weights * dropout, np.broadcast_to(pairs.values, (batch, n, m, *v.shape[2:]))
     out = np.einsum("bhij,bjhd->bihd", kept, v) + np.einsum("bhij,bijhd->bihd", kept, of_pairs)
