@@ -25,14 +25,15 @@ def generate(
     key: jax.Array | None = None,
     temperature: float = 1.0,
     top_k: int | None = None,
+    top_p: float | None = None,
     bos: int | None = None,
 ) -> Int[Array, "b max_length"]:
     """Returns `max_length` new tokens for each prompt, which may be padded on either side.
 
     It is greedy unless given a `key` (one, or one per row); then it samples at `temperature` from
-    the `top_k` likeliest tokens. `eos` is one id or several. A row that has reached one is filled
-    up with it, and generation stops when all have. Works under `jit`, where a row whose logits are
-    NaN gets the id -1.
+    the `top_k` likeliest tokens and, of those, the fewest whose probability adds up to `top_p`.
+    `eos` is one id or several. A row that has reached one is filled up with it, and generation
+    stops when all have. Works under `jit`, where a row whose logits are NaN gets the id -1.
 
     For an encoder-decoder the prompt is the source, and the decoder starts from the token `bos`.
 
@@ -56,8 +57,10 @@ def generate(
     if bos is not None:
         checks.indices("bos", bos, model.arch.vocab_size, "give a token id")
     ends = _end_ids(eos, model.arch.vocab_size)
-    if key is None and (temperature != 1 or top_k is not None):
-        raise InputError("temperature and top_k act only on sampling; give a random key too.")
+    if key is None and (temperature != 1 or top_k is not None or top_p is not None):
+        raise InputError("temperature, top_k and top_p are for sampling; give a random key too.")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise InputError(f"top_p is {top_p!r}; give more than 0, and at most 1.")
     if not temperature > 0:
         raise InputError(f"temperature is {temperature!r}; give more than 0, or no key for greedy.")
     if top_k is not None:
@@ -75,8 +78,11 @@ def generate(
             return logits.argmax(-1).astype(jnp.int32)
         if top_k is not None and top_k < logits.shape[-1]:
             logits = jnp.where(logits >= jax.lax.top_k(logits, top_k)[0][:, -1:], logits, -jnp.inf)
+        logits = logits / temperature
+        if top_p is not None and top_p < 1:
+            logits = _nucleus(logits, top_p)
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, i)
-        return jax.vmap(jax.random.categorical)(step_keys, logits / temperature).astype(jnp.int32)
+        return jax.vmap(jax.random.categorical)(step_keys, logits).astype(jnp.int32)
 
     def emit(i: Any, state: Any, ids: jax.Array, done: jax.Array, logits: jax.Array) -> Any:
         # An id or position out of range gives NaN, which argmax would turn into a real token.
@@ -104,6 +110,14 @@ def generate(
     ids = jnp.full((batch, max_length), ends[0] if len(ends) else 0, jnp.int32)
     first = emit(0, state, ids, segment_ids[:, 0] == 0, logits)
     return jax.lax.while_loop(lambda loop: (loop[0] < max_length) & ~loop[3].all(), step, first)[2]
+
+
+def _nucleus(logits: jax.Array, top_p: float) -> jax.Array:
+    """Keeps each token for which the likelier ones have less than `top_p` together."""
+    falling = -jnp.sort(-logits.astype(jnp.float32))
+    shares = jax.nn.softmax(falling)
+    least = jnp.where(shares.cumsum(-1) - shares < top_p, falling, jnp.inf).min(-1, keepdims=True)
+    return jnp.where(logits >= least, logits, -jnp.inf)
 
 
 def _end_ids(eos: Any, vocab_size: int) -> Int[Array, " n"]:

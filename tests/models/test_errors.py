@@ -128,6 +128,7 @@ def test_beam_search(options, message):
         (dict(top_k=2), "give a random key too"),
         (dict(key=np.uint32([0, 0]), temperature=0), "temperature is 0"),
         (dict(key=np.uint32([0, 0]), top_k=0), "top_k is 0"),
+        (dict(key=np.uint32([0, 0]), top_p=90), "top_p is 90"),
         (dict(prompt=IDS), "Tokens"),
     ],
 )

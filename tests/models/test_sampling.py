@@ -74,17 +74,20 @@ def test_an_id_out_of_range_under_jit_gives_no_real_token():
     assert (out[1] == -1).all() and (out[::2] >= 0).all()
 
 
-def test_sampled_pairs_follow_the_tempered_top_k_distribution():
-    draws, temperature, top_k = 4000, 1.7, 3
+def test_sampled_pairs_follow_the_tempered_top_k_and_top_p_distribution():
+    draws, temperature, top_k, top_p = 4000, 1.7, 5, 0.7
 
     def probabilities(ids):
         logits = literal.logits(*model_of(0), ids)[-1]
         kept = np.where(logits >= np.sort(logits)[-top_k], logits, -np.inf)
-        return np.exp(literal.log_softmax(kept / temperature))
+        p = np.exp(literal.log_softmax(kept / temperature))
+        p *= [p[p > x].sum() < top_p for x in p]
+        return p / p.sum()
 
     first = probabilities([5, 6])
     joint = np.stack([p * probabilities([5, 6, token]) for token, p in enumerate(first)])
-    sample = generator(max_length=2, temperature=temperature, top_k=top_k)
+    sample = generator(max_length=2, temperature=temperature, top_k=top_k, top_p=top_p)
+    assert 1 < np.count_nonzero(first) < top_k
     out = sample(model_of(0)[1], Tokens(np.tile([5, 6], (draws, 1))), key=jax.random.key(0))
     counts = np.zeros_like(joint)
     np.add.at(counts, tuple(np.asarray(out).T), 1)
