@@ -18,6 +18,7 @@ from .schemes import Crowding as Crowding
 from .schemes import DeBERTa as DeBERTa
 from .schemes import Forgetting as Forgetting
 from .schemes import Graph as Graph
+from .schemes import GridBias as GridBias
 from .schemes import GridShaw as GridShaw
 from .schemes import Inkling as Inkling
 from .schemes import Learned as Learned
@@ -33,8 +34,10 @@ from .schemes import Shaw as Shaw
 from .schemes import Sink as Sink
 from .schemes import Sinusoidal as Sinusoidal
 from .schemes import SoftCap as SoftCap
+from .schemes import SteppedScale as SteppedScale
 from .schemes import StickBreaking as StickBreaking
 from .schemes import T5Bias as T5Bias
 from .schemes import Times as Times
 from .schemes import TransformerXL as TransformerXL
 from .schemes import Window as Window
+from .schemes import XPos as XPos

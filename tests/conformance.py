@@ -26,6 +26,9 @@ SMALL = {
     "log_scale": {"train_length": 4},
     "grid": {"height": 13, "width": 5},
     "axial_rope": {"width": 5},
+    "grid_bias": {"height": 13, "width": 5},
+    "xpos": {"scale_base": 24.0},
+    "stepped_scale": {"step": 4, "slope": 0.4},
     "soft_cap": {"cap": 1.5},
     "chunks": {"size": 3, "left": 1},
     "cope": {"max_position": 4},
@@ -62,6 +65,15 @@ VARIANTS = {
     "rope-llama3-proportional": rp.RoPE(
         20, scaling="llama3", factor=4, train_length=16, proportion=0.75
     ),
+    "rope-last-yarn-unrounded": rp.RoPE(
+        20, fraction=0.75, last=True, scaling="yarn", factor=4, train_length=64, truncate=False
+    )
+    + small("stepped_scale+xl"),
+    "rope-hope": rp.RoPE(20, scaling="hope", train_length=16),
+    "grids-with-a-prefix": rp.GridBias(7, 7, prefix=2)
+    + rp.GridShaw(7, 7, prefix=2)
+    + rp.AxialRoPE(7, prefix=2),
+    "xpos-in-a-sum": small("xpos+xl+shaw+log_scale+stepped_scale"),
     "window-wider-than-a-tile": rp.Window(11) + rp.Shaw(2),
     "for-the-kernel": small("inkling+shaw+log_scale+pope+sink"),
     "every-token-term": rp.RoPE(clip=4)

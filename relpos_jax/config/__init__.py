@@ -34,7 +34,8 @@ def defaults() -> ConfigDict:
             `package.module:Class` for a task of your own.
         seed: Fixes the initial parameters, the order of the data, and dropout.
         position.scheme: A scheme's name, or a sum such as `sinusoidal+shaw`. Commas give the layers
-            schemes in turn, as in `rope+window,none`.
+            schemes in turn, as in `rope+window,none`. Options in brackets, as in `rope(base=1e6)`,
+            hold for one part alone.
         position.decoder_scheme: Another scheme for a translation model's decoder.
         train.steps: Optimiser steps in all.
         train.log_every: Steps between rows of the log. A validation also writes a row.

@@ -90,7 +90,7 @@ def _check_is_read(name: str, coordinates: Any, scheme: Scheme) -> None:
     got, remedy = {
         "real": ("real numbers", "give integers [batch, length], or use RoPE or ALiBi"),
         "axes": ("several axes", "give integers [batch, length], or use AxialRoPE or GridShaw"),
-        "real axes": ("real numbers on several axes", "give integers, or one axis"),
+        "real axes": ("real numbers on several axes", "give integers, or use AxialRoPE"),
     }[str(kind_of(coordinates))]
     if not reads(scheme, coordinates):
         raise InputError(f"{name} has {got}, which {scheme!r} does not read; {remedy}.")

@@ -141,6 +141,7 @@ def _for_part(side: Side, part: Scheme, **fields: Any) -> Side:
         keys = jax.vmap(jax.random.fold_in, (0, None))(keys, zlib.crc32(part.name.encode()))
     return side.replace(
         positions=jax.tree.map(jnp.asarray, at),
+        counts=jnp.asarray(side.positions),
         segment_ids=jnp.asarray(ids),
         derived=side.derived.get(part.name),
         random_keys=keys,

@@ -34,8 +34,8 @@ def kind_of(positions: Any) -> str | None:
 
 def reads(scheme: Scheme, coordinates: Any) -> bool:
     """Whether any part of `scheme` takes these real positions, or those with several axes."""
-    kinds = set((kind_of(coordinates) or "").split())
-    return bool(kinds) and any(kinds <= set(part.reads or ()) for part in scheme.parts)
+    kind, known = kind_of(coordinates), [set(part.reads or ()) for part in scheme.parts]
+    return kind is not None and any(kind in x or set(kind.split()) <= x for x in known)
 
 
 def namespace(*arrays: Any) -> Any:

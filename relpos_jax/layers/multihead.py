@@ -172,7 +172,7 @@ def _check_step(cached: Heads, q: Heads, k: Heads) -> None:
 def _per_token(name: str, x: Any, batch: tuple[int, ...]) -> Any:
     """`_rows` for what has an entry for each token, which may be a vector."""
     is_vector = not name.endswith("ids") and len(getattr(x, "shape", ())) == len(batch) + 2
-    if name.endswith("positions") and kind_of(x) == "real":
+    if name.endswith("positions") and "real" in (kind_of(x) or ""):
         times = x if isinstance(x, Times) else Times.of(x)
         return jax.tree.map(lambda part: _rows(name, part, batch, 1 + is_vector), times)
     return _rows(name, x, batch, 1 + is_vector)

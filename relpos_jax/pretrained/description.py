@@ -11,7 +11,7 @@ from relpos_jax.models import Architecture, Conventions
 from relpos_jax.pretrained.model import Model
 from relpos_jax.pretrained.tokenizer import CODECS, Tokenizer
 from relpos_jax.runs import code
-from relpos_jax.schemes.per_layer import turns
+from relpos_jax.schemes.table import to_config
 from relpos_jax.storage import versioned
 
 FILE = "model.json"
@@ -19,19 +19,14 @@ FILE = "model.json"
 
 def write(model: Model, folder: epath.Path) -> None:
     tokenizer, parts = model.tokenizer, model.arch.position.parts
-    position = {part.name: dataclasses.asdict(part) for part in parts}  # type: ignore[call-overload]
-    layers = turns(model.arch.position)
-    names = ["+".join(part.name for part in layer.parts) or "none" for layer in layers]
-    if len(position) < len(parts) or model.arch.decoder_position is not None:
-        raise InputError(f"{model.arch.position!r} has options that vary, which no run can store.")
+    if model.arch.decoder_position is not None:
+        raise InputError("The model's decoder has a scheme of its own, which no run can store.")
     content = {
         "kind": model.kind,
         "train_length": model.train_length,
         code.KEY: code.of(parts),
-        "architecture": {
-            **dataclasses.asdict(model.arch),
-            "position": {"scheme": ",".join(names), **position},
-        },
+        "architecture": dataclasses.asdict(model.arch)
+        | {"position": to_config(model.arch.position)},
         "tokenizer": {**vars(tokenizer), "codec": tokenizer.codec.file},
     }
     tokenizer.codec.save(folder / tokenizer.codec.file)

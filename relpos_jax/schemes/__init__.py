@@ -11,6 +11,7 @@ from relpos_jax.schemes.fire import FIRE
 from relpos_jax.schemes.forgetting import Forgetting
 from relpos_jax.schemes.graph import Graph
 from relpos_jax.schemes.grid import GridShaw
+from relpos_jax.schemes.grid_bias import GridBias
 from relpos_jax.schemes.inkling import Inkling
 from relpos_jax.schemes.learned import Learned
 from relpos_jax.schemes.log_scale import LogScale
@@ -27,6 +28,7 @@ from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.sink import Sink
 from relpos_jax.schemes.sinusoidal import Sinusoidal
 from relpos_jax.schemes.soft_cap import SoftCap
+from relpos_jax.schemes.stepped_scale import SteppedScale
 from relpos_jax.schemes.stick_breaking import StickBreaking
 from relpos_jax.schemes.t5 import T5Bias
 from relpos_jax.schemes.table import SCHEMES, default_options, from_config, register
@@ -34,6 +36,7 @@ from relpos_jax.schemes.terms import Tables, Terms, TokenTable
 from relpos_jax.schemes.times import Times
 from relpos_jax.schemes.window import Window
 from relpos_jax.schemes.xl import TransformerXL
+from relpos_jax.schemes.xpos import XPos
 
 __all__ = [
     "FIRE",
@@ -47,6 +50,7 @@ __all__ = [
     "DeBERTa",
     "Forgetting",
     "Graph",
+    "GridBias",
     "GridShaw",
     "Inkling",
     "Learned",
@@ -65,6 +69,7 @@ __all__ = [
     "Sink",
     "Sinusoidal",
     "SoftCap",
+    "SteppedScale",
     "StickBreaking",
     "T5Bias",
     "Tables",
@@ -73,6 +78,7 @@ __all__ = [
     "TokenTable",
     "TransformerXL",
     "Window",
+    "XPos",
     "default_options",
     "from_config",
     "register",

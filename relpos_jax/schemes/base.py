@@ -53,7 +53,7 @@ class Scheme:
     """Whether it draws random numbers in training, from `Side.random_keys`."""
 
     reads: ClassVar[tuple[str, ...] | None] = ()
-    """The positions that it takes besides integers: "real" ones, or those with several "axes"."""
+    """The positions that it takes besides integers: "real" ones, several "axes", or "real axes"."""
 
     zeroed: ClassVar[tuple[str, ...] | None] = None
     """The parameters that a retrofit sets to zero, so that it adds nothing; None for all."""
@@ -163,7 +163,7 @@ class Scheme:
 
     @property
     def num_positions(self) -> int | None:
-        """How many positions `embed` has room for, if not all."""
+        """How many positions it has room for, if not all."""
         return None
 
     def longest_input(self, num_positions: int | None) -> int | None:

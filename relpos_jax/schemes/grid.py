@@ -5,25 +5,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from relpos_jax.errors import InputError, checks
-from relpos_jax.schemes import initializers
+from relpos_jax.errors import checks
+from relpos_jax.schemes import cells, initializers
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.terms import Terms
-
-
-def rows_and_columns(positions: jax.Array, width: int) -> jax.Array:
-    """Returns [#b, n, axes] as it is, and takes [#b, n] to count a grid's cells row by row."""
-    return positions if positions.ndim == 3 else jnp.stack(jnp.divmod(positions, width), axis=-1)
-
-
-def check_fills(tokens: Side, width: int) -> None:
-    """One more token, such as a class token, would move every patch by a cell."""
-    if tokens.whole and (length := len(tokens.slots)) % width:
-        raise InputError(
-            f"{length} tokens do not fill a grid of width {width}; correct the width, or give "
-            "each token's cell as positions [batch, length, 2]."
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +22,7 @@ class GridShaw(Scheme):
 
     `per_head` gives each head its own tables. A token outside the grid raises `InputError`, or
     gives NaN under `jit`. SAM's tables are reversed, and 1 / sqrt(head_dim) times as large.
+    The first `prefix` tokens, such as a class token, have no cell, and their pairs get no term.
 
     >>> GridShaw(4, 6).init(jax.random.key(0), num_heads=8, head_dim=64)["columns"].shape
     (11, 1, 64)
@@ -50,10 +37,12 @@ class GridShaw(Scheme):
     per_head: bool = False
     share_layers: bool = False
     initializer: initializers.Initializer = "glorot"
+    prefix: int = 0
 
     def __post_init__(self) -> None:
         checks.integer("height", self.height, 1)
         checks.integer("width", self.width, 1)
+        checks.integer("prefix", self.prefix, 0)
         checks.flags(self, "per_head", "share_layers")
         initializers.resolve(self.initializer)
 
@@ -66,20 +55,21 @@ class GridShaw(Scheme):
 
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
         """A query has a logit for each row, and a key says which row is its own. So for columns."""
-        check_fills(keys, self.width)
+        cells.check_fills(keys, self.width, self.prefix)
         channels = []
         for axis, (name, size) in enumerate([("rows", self.height), ("columns", self.width)]):
-            of_queries, of_keys = (self._one_hot(side, axis, size) for side in (queries, keys))
+            of_queries, of_keys = (self._one_hot(side, axis) for side in (queries, keys))
             offsets = jnp.arange(size) - jnp.arange(size)[:, None] + size - 1
             vectors = jnp.tensordot(of_queries, params[name][offsets], 1, precision="highest")
             logits = jnp.einsum("bqhd,bqyhd->bqhy", queries.vectors, vectors)
             channels.append((logits, of_keys[:, :, None]))
         return Terms(channels=tuple(channels))
 
-    def _one_hot(self, side: Side, axis: int, size: int) -> jax.Array:
-        cells = rows_and_columns(side.positions, self.width)
-        checks.array("positions", cells, jnp.integer, batch=None, n=None, axes=2)
-        places = jnp.where(side.real, cells[..., axis], 0)
-        valid = checks.indices("positions", places, size, "raise the grid's height or width")
+    def _one_hot(self, side: Side, axis: int) -> jax.Array:
+        sizes = self.height, self.width
+        places, in_prefix, valid = cells.within(side, *sizes, self.prefix)
+        ones = jax.nn.one_hot(
+            jnp.where(in_prefix, -1, places[..., axis]), sizes[axis], dtype="float32"
+        )
         # Not `checks.poison`: XLA turns a product with a one-hot array into a selection.
-        return jnp.where(valid[..., None], jax.nn.one_hot(places, size, dtype=jnp.float32), jnp.nan)
+        return jnp.where(valid[..., None], ones, jnp.nan)

@@ -21,6 +21,8 @@ class Side(struct.PyTreeNode):
     """Each token's index along the keys' axis."""
     segment_ids: Any
     """Integers [#b, n]: equal within a sequence, and 0 for padding."""
+    counts: Any = None
+    """Integers [#b, n]: `positions`, or if those are of another kind, the tokens counted from 0."""
     content: Any = None
     """In `token_terms`, `vectors` with any `Terms.query_bias` added to the queries."""
     inputs: Any = None

@@ -1,5 +1,6 @@
 """The one table that turns config names into schemes."""
 
+import ast
 import dataclasses
 import functools
 import inspect
@@ -22,11 +23,12 @@ from relpos_jax.schemes.fire import FIRE
 from relpos_jax.schemes.forgetting import Forgetting
 from relpos_jax.schemes.graph import Graph
 from relpos_jax.schemes.grid import GridShaw
+from relpos_jax.schemes.grid_bias import GridBias
 from relpos_jax.schemes.inkling import Inkling
 from relpos_jax.schemes.learned import Learned
 from relpos_jax.schemes.log_scale import LogScale
 from relpos_jax.schemes.nope import NoPE
-from relpos_jax.schemes.per_layer import PerLayer
+from relpos_jax.schemes.per_layer import PerLayer, turns
 from relpos_jax.schemes.pope import PoPE
 from relpos_jax.schemes.randomized import RandomPositions
 from relpos_jax.schemes.rope import RoPE
@@ -35,10 +37,12 @@ from relpos_jax.schemes.shaw import Shaw
 from relpos_jax.schemes.sink import Sink
 from relpos_jax.schemes.sinusoidal import Sinusoidal
 from relpos_jax.schemes.soft_cap import SoftCap
+from relpos_jax.schemes.stepped_scale import SteppedScale
 from relpos_jax.schemes.stick_breaking import StickBreaking
 from relpos_jax.schemes.t5 import T5Bias
 from relpos_jax.schemes.window import Window
 from relpos_jax.schemes.xl import TransformerXL
+from relpos_jax.schemes.xpos import XPos
 
 SCHEMES: dict[str, type[Scheme]] = {
     scheme.name: scheme
@@ -69,6 +73,9 @@ SCHEMES: dict[str, type[Scheme]] = {
         CoPE,
         StickBreaking,
         Crowding,
+        GridBias,
+        SteppedScale,
+        XPos,
     )
 }
 """The class of each name that a config may use."""
@@ -119,13 +126,27 @@ def default_options() -> dict[str, dict[str, Any]]:
 def from_config(config: Mapping[str, Any]) -> Scheme:
     """Builds the scheme that `config["scheme"]` names, with the options under each part's name.
 
-    A "+" adds schemes, and a "," parts those that the layers take in turn.
+    A "+" adds schemes, and a "," parts those that the layers take in turn. Options in brackets,
+    as in "rope(base=1e4)+window, rope(base=1e6)", hold for that one part.
 
     >>> from_config({"scheme": "sinusoidal+shaw", "shaw": {"clip": 2}}) == Sinusoidal() + Shaw(2)
     True
     """
-    layers = [_sum(names, config) for names in config["scheme"].split(",")]
+    layers = [_sum(names, config) for names in _split(config["scheme"], ",")]
     return layers[0] if len(layers) == 1 else PerLayer(layers)
+
+
+def to_config(scheme: Scheme) -> dict[str, Any]:
+    """Undoes `from_config`."""
+    options = {x.name: dataclasses.asdict(x) for x in reversed(scheme.parts)}  # type: ignore[call-overload]
+
+    def spelled(part: Scheme) -> str:
+        own = ((name, getattr(part, name), usual) for name, usual in options[part.name].items())
+        changes = ", ".join(f"{name}={value!r}" for name, value, usual in own if value != usual)
+        return f"{part.name}({changes})" if changes else part.name
+
+    layers = ("+".join(map(spelled, layer.parts)) or "none" for layer in turns(scheme))
+    return {"scheme": ",".join(layers), **options}
 
 
 def of_decoder(config: Mapping[str, Any]) -> Scheme | None:
@@ -141,18 +162,46 @@ def all_parts(config: Mapping[str, Any]) -> tuple[Scheme, ...]:
 
 def names_in(config: Mapping[str, Any]) -> list[str]:
     """Returns the names of `all_parts`, without building them."""
-    return re.findall(r"\w+", f"{config['scheme']} {config.get('decoder_scheme', '')}")
+    parts = _split(f"{config['scheme']},{config.get('decoder_scheme', '')}", ",+")
+    return [name for part in parts for name in re.findall(r"\w+", part.partition("(")[0])]
+
+
+def _split(text: str, marks: str) -> list[str]:
+    """Splits at those of the marks that are outside brackets."""
+    pieces, depth = [""], 0
+    for letter in text:
+        depth += (letter == "(") - (letter == ")")
+        if letter in marks and not depth:
+            pieces.append("")
+        else:
+            pieces[-1] += letter
+    return pieces
+
+
+def _in_brackets(part: str) -> dict[str, Any]:
+    _, bracket, rest = part.partition("(")
+    try:
+        call = ast.parse(f"f({rest if bracket else ')'}", mode="eval").body
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and not call.args:
+            return {str(x.arg): ast.literal_eval(x.value) for x in call.keywords}
+    except (SyntaxError, ValueError):
+        pass
+    raise InputError(
+        f"position.scheme has {part.strip()!r}; give options by name, with Python's spelling of "
+        "each value, as in rope(base=1e6, scaling='ntk', interleaved=True)."
+    )
 
 
 def _sum(names: str, config: Mapping[str, Any]) -> Scheme:
     parts = []
-    for name in map(str.strip, names.split("+")):
+    for part in _split(names, "+"):
+        name = part.partition("(")[0].strip()
         if name not in SCHEMES:
             raise InputError(
                 f"position.scheme names the unknown scheme {name!r}; choose from "
                 f"{', '.join(SCHEMES)}, or join several with '+'."
             )
-        options = config.get(name, {})
+        options = {**config.get(name, {}), **_in_brackets(part)}
         try:
             for option in options:
                 checks.choice("an option", option, inspect.signature(SCHEMES[name]).parameters)

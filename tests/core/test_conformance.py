@@ -108,7 +108,7 @@ def prepare(scheme, situation):
 
 def fits_the_kernel(scheme):
     refused = {"graph", "deberta", "fire", "forgetting", "window"}
-    refused |= {"soft_cap", "chunks", "cope", "stick_breaking"}
+    refused |= {"soft_cap", "chunks", "cope", "stick_breaking", "xpos", "grid_bias"}
     return not any(
         part.name in refused
         or getattr(part, "clamp", 0) is None

@@ -16,7 +16,7 @@ from tests.models.literal import VOCAB, tiny
 slow = pytest.mark.slow
 RICH = small("learned+shape+shaw+t5+rope")
 IN_SUMS = ("inkling", "window", "log_scale", "deberta", "fire", "forgetting", "grid", "axial_rope")
-IN_SUMS += ("sink", "soft_cap", "pope", "chunks", "crowding")
+IN_SUMS += ("sink", "soft_cap", "pope", "chunks", "crowding", "grid_bias", "stepped_scale")
 SCHEMES = {
     name: scheme if scheme.stands_alone else small(f"sinusoidal+{name}+shaw")
     for name, scheme in REGISTERED.items()

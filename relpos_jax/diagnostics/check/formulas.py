@@ -27,6 +27,8 @@ class Pairs:
     bias: np.ndarray
     k: np.ndarray
     positions: tuple[np.ndarray, np.ndarray]
+    counts: tuple[np.ndarray, np.ndarray]
+    """The positions, or if they are not plain integers, each token's place in its sequence."""
     inputs: tuple[Any, Any]
     """The layer's, of the queries and of the keys."""
     real: np.ndarray
@@ -42,6 +44,8 @@ class Pairs:
     """What a further scheme lets be seen, [b, h, i, j]."""
     product: Any = None
     """Maps q + u to what replaces the rotated product, if that is not linear in q."""
+    temperature: np.ndarray | float = 1.0
+    """Multiplies that product, [#b, i, 1, 1]."""
 
 
 def _vectors(pairs: Pairs, params: Params, labels: Any) -> None:
@@ -114,11 +118,18 @@ def rotate(scheme: Any, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
     r, s, base = int(x.shape[-1] * scheme.fraction), scheme.factor, scheme.base
     if scheme.scaling == "ntk":
         base *= s ** (r / (r - 2))
-    out = x.copy()
+    out, first = x.copy(), x.shape[-1] - r if scheme.last else 0
     for m in range(r // 2):
         theta, gain = base ** (-2 * m / r), 1.0
+        if scheme.pair_frequencies:
+            theta = scheme.pair_frequencies[m]
         if m >= math.floor(scheme.proportion * r / 2):
             theta = 0.0
+        if scheme.scaling == "hope" and theta < 2 * math.pi / scheme.train_length:
+            theta = 0.0
+        if scheme.scaling == "longrope":
+            theta /= (scheme.long_factor if scheme.long else scheme.short_factor)[m]
+            gain = math.sqrt(1 + math.log(s) / math.log(scheme.train_length))
         if scheme.scaling == "llama3":
             low, high = scheme.low_freq_factor, scheme.high_freq_factor
             w = np.clip((scheme.train_length * theta / (2 * math.pi) - low) / (high - low), 0, 1)
@@ -130,11 +141,14 @@ def rotate(scheme: Any, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
                 r * math.log(scheme.train_length / (2 * math.pi * beta)) / (2 * math.log(base))
                 for beta in (scheme.beta_fast, scheme.beta_slow)
             )
-            low, high = max(math.floor(fast), 0), min(math.ceil(slow), r - 1)
+            low, high = (math.floor(fast), math.ceil(slow)) if scheme.truncate else (fast, slow)
+            low, high = max(low, 0), min(high, r - 1)
             g = np.clip((m - low) / (high - low if high != low else 0.001), 0, 1)
             theta, gain = (1 - g) * theta + g * theta / s, 0.1 * math.log(s) + 1
-        cos, sin = (gain * f(positions * theta)[..., None] for f in (np.cos, np.sin))
-        a, b = (2 * m, 2 * m + 1) if scheme.interleaved else (m, m + r // 2)
+        p = positions[..., scheme.pair_axes[m]] if np.ndim(positions) == 3 else positions
+        gain = scheme.attention_factor or gain
+        cos, sin = (gain * f(p * theta)[..., None] for f in (np.cos, np.sin))
+        a, b = np.add(first, (2 * m, 2 * m + 1) if scheme.interleaved else (m, m + r // 2))
         out[..., a] = x[..., a] * cos - x[..., b] * sin
         out[..., b] = x[..., a] * sin + x[..., b] * cos
     return out
@@ -191,31 +205,61 @@ def _forgetting(pairs: Pairs, scheme: Any, params: Params) -> None:
     pairs.bias += np.einsum("ijt,bth->bijh", between.astype(float), gates)
 
 
-def _cells(positions: np.ndarray, width: int) -> np.ndarray:
-    return (
-        positions if positions.ndim == 3 else np.stack([positions // width, positions % width], -1)
-    )
+def _cells(pairs: Pairs, scheme: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For the queries and the keys: their cells, and whether they are in the prefix."""
+    return [
+        (p if p.ndim == 3 else np.stack(divmod(p - scheme.prefix, scheme.width), -1), in_prefix)
+        for p, counts in zip(pairs.positions, pairs.counts, strict=True)
+        for in_prefix in [np.isin(counts, range(scheme.prefix))]
+    ]
 
 
 def _grid(pairs: Pairs, scheme: Any, params: Params) -> None:
-    i, j = (_cells(x, scheme.width) for x in pairs.positions)
+    (i, i_first), (j, j_first) = _cells(pairs, scheme)
     dy, dx = np.moveaxis(j[:, None] - i[:, :, None], -1, 0)
-    # Only padding may lie outside the grid.
+    # Only padding and the prefix may lie outside the grid.
     rows = params["rows"].take(dy + scheme.height - 1, 0, mode="clip")
-    vectors = rows + params["columns"][dx + scheme.width - 1]
-    pairs.scaled += np.einsum("bihd,bijhd->bijh", pairs.q, vectors)
+    vectors = rows + params["columns"].take(dx + scheme.width - 1, 0, mode="clip")
+    on_grid = ~i_first[:, :, None, None] & ~j_first[:, None, :, None]
+    pairs.scaled += np.einsum("bihd,bijhd->bijh", pairs.q, vectors) * on_grid
+
+
+def _grid_bias(pairs: Pairs, scheme: Any, params: Params) -> None:
+    (i, i_first), (j, j_first) = _cells(pairs, scheme)
+    (dy, dx), h, w = np.moveaxis(i[:, :, None] - j[:, None], -1, 0), scheme.height, scheme.width
+    query, key, count = i_first[:, :, None], j_first[:, None], (2 * h - 1) * (2 * w - 1)
+    on_grid = (dy + h - 1) * (2 * w - 1) + dx + w - 1
+    rows = np.select([query & key, key, query], [count + 2, count + 1, count], on_grid)
+    pairs.bias += params["bias"].take(rows, 0, mode="clip")
 
 
 def _axial_rope(pairs: Pairs, scheme: Any, params: Params) -> None:
     def turn(x: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        cells, half = _cells(positions, scheme.width), x.shape[-1] // 2
+        cells, first = _cells(pairs, scheme)[positions is pairs.positions[1]]
+        half = x.shape[-1] // 2
         each = half // cells.shape[-1]
         axis, m = np.divmod(np.arange(half), each)
-        turns = np.exp(1j * cells[..., axis] * scheme.base ** (-m / each))[:, :, None]
-        turned = (x[..., :half] + 1j * x[..., half:]) * turns
+        turns = np.exp(1j * cells[..., axis] * scheme.base ** (-m / each))
+        turned = (x[..., :half] + 1j * x[..., half:]) * np.where(first[..., None], 1, turns)[
+            :, :, None
+        ]
         return np.concatenate([turned.real, turned.imag], -1)
 
     pairs.rotate = turn
+
+
+def _xpos(pairs: Pairs, scheme: Any, params: Params) -> None:
+    share, t = np.arange(0, 1, 2 / pairs.q.shape[-1]), -pairs.offset[..., None, None]
+    with np.errstate(over="ignore"):  # Only for keys far after their query, which are hidden.
+        fading = np.minimum(((share + 0.4) / 1.4) ** (t / scheme.scale_base), 1e100)
+    k = (pairs.k[..., 0::2] - 1j * pairs.k[..., 1::2])[:, None]
+    k = k * fading * np.exp(1j * t * scheme.base**-share)
+    pairs.product = lambda q: ((q[..., 0::2] + 1j * q[..., 1::2])[:, :, None] * k).real.sum(-1)
+
+
+def _stepped_scale(pairs: Pairs, scheme: Any, params: Params) -> None:
+    steps = np.floor((pairs.counts[0] + scheme.start) / scheme.step).clip(0)
+    pairs.temperature = 1 + scheme.slope * np.log(1 + steps)[..., None, None]
 
 
 def _pope(pairs: Pairs, scheme: Any, params: Params) -> None:
@@ -244,6 +288,9 @@ FORMULAS = {
     "grid": _grid,
     "axial_rope": _axial_rope,
     "pope": _pope,
+    "grid_bias": _grid_bias,
+    "xpos": _xpos,
+    "stepped_scale": _stepped_scale,
     # These say who sees whom, or need to know it, so `_seen`, `_factor` and `_weights` have them.
     **dict.fromkeys(("window", "chunks", "log_scale"), _nothing),
     **dict.fromkeys(("cope", "soft_cap", "stick_breaking", "sink"), _nothing),
@@ -300,12 +347,13 @@ def attention(
         of_key, real = kv_segment_ids[:, None, None, :], kv_segment_ids != 0
         seen = seen & (of_query[:, None, :, None] == of_key) & (of_key != 0)
         i, j = _counted(of_query, kv_segment_ids, causal)
-    counted = j[:, None] - i[:, :, None]
+    counts, counted = (i, j), j[:, None] - i[:, :, None]
     if kv_positions is not None:
         i, j = kv_positions[:, -n:], kv_positions
     i = i if q_positions is None else q_positions
     i, j = (np.asarray(x, np.result_type(x, np.int64)) for x in (i, j))
     offset = j[:, None] - i[:, :, None]
+    counts = counts if j.ndim == 3 or j.dtype == float else (i, j)
 
     every = parts(scheme, float64(params or {}))
     named = {part.name: (part, weights) for part, weights in every}
@@ -317,7 +365,7 @@ def attention(
         q_inputs = kv_inputs[:, -n:] if q_inputs is None else float64(q_inputs)
     zeros, u, inputs = np.zeros((batch, n, m, heads)), np.zeros((heads, d)), (q_inputs, kv_inputs)
     pairs = Pairs(
-        q * factor, offset, edges, u, zeros, +zeros, k, (i, j), inputs, real, factor, causal
+        q * factor, offset, edges, u, zeros, +zeros, k, (i, j), counts, inputs, real, factor, causal
     )
     for part, weights in every:
         assert part.name in FORMULAS, f"Write the formula of {part.name!r} in {__file__}."
@@ -328,6 +376,7 @@ def attention(
         content = np.where(np.isnan(far := pairs.far(biased)), content, far)
     if pairs.product:
         content = pairs.product(q + pairs.u) + (factor[:, :, None, :, 0] - 1) * pairs.product(q)
+    content = content * pairs.temperature
     logits = (d**-0.5 if scale is None else scale) * (content + pairs.scaled) + pairs.bias
     weights = _weights(named, pairs.q, logits.transpose(0, 3, 1, 2) + bias, seen & pairs.seen)
 

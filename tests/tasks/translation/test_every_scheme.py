@@ -16,7 +16,7 @@ from tests.tasks.translation.toy import PAIRS, configure
 # A model's cost is in tracing and compiling it, so the schemes share a few, as sums.
 SHARED = [
     "inkling+window+log_scale+deberta+fire+forgetting",
-    "grid+axial_rope+sink+soft_cap+chunks+crowding",
+    "grid+axial_rope+sink+soft_cap+chunks+crowding+grid_bias+stepped_scale",
     "learned+shape+shaw+t5+alibi+pope",
     "sinusoidal+random+xl+rope",
 ]
