@@ -68,8 +68,7 @@ class GridShaw(Scheme):
     def _one_hot(self, side: Side, axis: int) -> jax.Array:
         sizes = self.height, self.width
         places, in_prefix, valid = cells.within(side, *sizes, self.prefix)
-        ones = jax.nn.one_hot(
-            jnp.where(in_prefix, -1, places[..., axis]), sizes[axis], dtype="float32"
-        )
+        places = jnp.where(in_prefix, -1, places[..., axis])
+        ones = jax.nn.one_hot(places, sizes[axis], dtype=jnp.float32)
         # Not `checks.poison`: XLA turns a product with a one-hot array into a selection.
         return jnp.where(valid[..., None], ones, jnp.nan)

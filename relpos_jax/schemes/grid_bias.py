@@ -28,6 +28,7 @@ class GridBias(Scheme):
     """
 
     name = "grid_bias"
+    pairwise = True
     reads = ("axes",)
 
     height: int = 32

@@ -49,6 +49,7 @@ class RoPE(Scheme):
     """
 
     name = "rope"
+    pairwise = True
 
     base: float = 10000.0
     interleaved: bool = False

@@ -24,6 +24,7 @@ class SteppedScale(Scheme):
     """
 
     name = "stepped_scale"
+    pairwise = True
 
     step: int = 8192
     _: dataclasses.KW_ONLY

@@ -32,6 +32,7 @@ class XPos(Scheme):
     """
 
     name = "xpos"
+    pairwise = True
     needs_causal = True
     shift_invariant = True
 

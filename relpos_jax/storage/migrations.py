@@ -24,7 +24,11 @@ _ADDED_BY_RELEASE_2: Values = {
 # Release 1 lacked these too, and release 2 had None for them.
 _MODEL_FLAGS: Values = {"biases": True, "gated_mlp": False, "rms_norm": False, "tied": True}
 _ADDED_OPTIONS: Values = {
-    "rope": {"clip": None, "proportion": 1.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "rope": {"clip": None, "proportion": 1.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    | {"last": False, "truncate": True, "attention_factor": None, "long": False}
+    | {name: [] for name in ("short_factor", "long_factor", "pair_axes", "pair_frequencies")},
+    "grid": {"prefix": 0},
+    "axial_rope": {"prefix": 0},
 }
 _SCHEMES_OF_RELEASE_1 = "none sinusoidal learned shaw graph t5 xl alibi rope shape random".split()  # noqa: SIM905
 
@@ -70,16 +74,17 @@ def _config(record: Values, data: Values) -> Values:
     if record.get("prepared"):
         record["prepared"] = [name for name in record["prepared"] if name != "data.json"]
     return record | {
-        "position": {"decoder_scheme": "", **_position(record["position"])},
+        "position": {"decoder_scheme": "", **_position(record, record["position"])},
         "scheme_modules": _own_schemes(record, record["position"]),
         "made_from": _made_from(record, record, data),
     }
 
 
-def _position(position: Values) -> Values:
+def _position(values: Values, position: Values) -> Values:
     if position.get("t5", {}).get("bidirectional"):  # A decoder took that for False.
         position = position | {"t5": position["t5"] | {"bidirectional": None}}
-    return _filled(position, {name: x for name, x in _ADDED_OPTIONS.items() if name in position})
+    ours = position.keys() - _own_schemes(values, position).keys()
+    return _filled(position, {name: x for name, x in _ADDED_OPTIONS.items() if name in ours})
 
 
 def _own_schemes(values: Values, position: Values) -> Values:
@@ -119,7 +124,7 @@ def _results(results: Values, beside: Beside) -> Values:
 def _description(model: Values) -> Values:
     """model.json, which describes the model that a run started from."""
     arch = model["architecture"]
-    position = _position(arch["position"])
+    position = _position(model, arch["position"])
     conventions = {"logits": True} | arch["conventions"]
     flags = {name: conventions.pop(name) for name in _MODEL_FLAGS}
     return model | {

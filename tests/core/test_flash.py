@@ -95,7 +95,7 @@ def several_blocks(kernel):
 def serves(scheme):
     """Whether the flash kernels are meant to take it."""
     refused = {"alibi", "graph", "deberta", "fire", "forgetting"}
-    refused |= {"chunks", "cope", "soft_cap", "stick_breaking"}
+    refused |= {"chunks", "cope", "soft_cap", "stick_breaking", "xpos", "grid_bias"}
     return not any(x.name in refused or getattr(x, "clamp", 0) is None for x in scheme.parts)
 
 

@@ -130,6 +130,7 @@ def test_a_token_beyond_the_grid_never_gives_a_number():
         "inkling+deberta+log_scale+window+axial_rope",
         "fire+forgetting+rope+grid",
         "cope+stick_breaking+pope+soft_cap",
+        "xpos+stepped_scale+grid_bias(height=256, width=256, prefix=1)",
     ],
 )
 def test_memory_is_linear(names):

@@ -14,6 +14,7 @@ import relpos_jax as rp
 from relpos_jax.core.backends import blockwise
 from relpos_jax.runs import code
 from relpos_jax.schemes import SCHEMES, default_options, from_config, register
+from relpos_jax.schemes.table import names_in, to_config
 from tests.conformance import assert_close, check, operands, override
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -38,6 +39,16 @@ def test_the_docs_name_each_scheme_and_option(name):
 def test_options_come_from_under_each_name():
     config = {"scheme": "rope + shaw", "shaw": {"clip": [3, 1]}, "rope": {"interleaved": True}}
     assert from_config(config) == rp.RoPE(interleaved=True) + rp.Shaw((3, 1))
+
+
+def test_options_in_brackets_hold_for_one_part_and_any_scheme_has_a_config():
+    spelled = "rope(base=1e+6, pair_axes=(0, 1)) + window(size=[4, 2]), rope + shaw, none"
+    config = {"scheme": spelled, "rope": {"base": 50.0, "interleaved": True}}
+    first = rp.RoPE(1e6, True, pair_axes=(0, 1)) + rp.Window((4, 2))
+    scheme = rp.PerLayer([first, rp.RoPE(50.0, True) + rp.Shaw(), rp.NoPE()])
+    assert from_config(config) == scheme
+    assert from_config(json.loads(json.dumps(to_config(scheme)))) == scheme
+    assert names_in(config) == ["rope", "window", "rope", "shaw", "none"]
 
 
 def test_adding_a_part_leaves_the_parameters_of_the_others_alone():
@@ -81,6 +92,17 @@ def test_adding_a_part_leaves_the_parameters_of_the_others_alone():
         (lambda: rp.Inkling(0), "is 0"),
         (lambda: rp.RoPE(proportion=2), "proportion is 2"),
         (lambda: rp.RoPE(scaling="llama3", factor=2), "train_length is None"),
+        (lambda: rp.RoPE(scaling="hope", train_length=8, factor=2), "scaling is 'hope'"),
+        (lambda: rp.RoPE(attention_factor=2), "attention_factor is 2, but scaling is 'none'"),
+        (lambda: rp.RoPE(scaling="longrope", train_length=8), "give a short_factor"),
+        (lambda: rp.RoPE(pair_axes=3), "pair_axes is 3"),
+        (lambda: rp.RoPE(pair_axes=(0, 1), clip=4), "one axis"),
+        (lambda: rp.RoPE(pair_frequencies=(1, float("nan"))), "pair_frequencies is nan"),
+        (lambda: rp.RoPE.multimodal((1, 2)).frequencies(8), "has 3 entries; give 4"),
+        (lambda: rp.GridBias(4, 4, -1), "prefix is -1"),
+        (lambda: from_config({"scheme": "rope(5e5)"}), "give options by name"),
+        (lambda: from_config({"scheme": "rope(base=2, none"}), "give options by name"),
+        (lambda: from_config({"scheme": "rope(bas=2)"}), "'bas'; choose from base"),
         (lambda: rp.Shaw(1) + rp.Shaw(2), "'shaw' occurs twice"),
         (lambda: rp.Learned(8) + rp.SHAPE(8), "raise its max_length"),
         (lambda: from_config({"scheme": "shaw+rop"}), "unknown scheme 'rop'; choose from none"),

@@ -240,9 +240,8 @@ def _axial_rope(pairs: Pairs, scheme: Any, params: Params) -> None:
         each = half // cells.shape[-1]
         axis, m = np.divmod(np.arange(half), each)
         turns = np.exp(1j * cells[..., axis] * scheme.base ** (-m / each))
-        turned = (x[..., :half] + 1j * x[..., half:]) * np.where(first[..., None], 1, turns)[
-            :, :, None
-        ]
+        turns = np.where(first[..., None], 1, turns)[:, :, None]
+        turned = (x[..., :half] + 1j * x[..., half:]) * turns
         return np.concatenate([turned.real, turned.imag], -1)
 
     pairs.rotate = turn
