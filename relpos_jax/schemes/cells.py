@@ -34,7 +34,8 @@ def within(side: Side, height: int, width: int, prefix: int) -> tuple[jax.Array,
 
 def check_fills(tokens: Side, width: int, prefix: int) -> None:
     """One more token, such as a class token, would move every patch by a cell."""
-    if tokens.whole and ((length := len(tokens.slots)) - prefix) % width:
+    length = len(tokens.slots)  # A model's `init` often gets just one token.
+    if tokens.whole and length > 1 and (length - prefix) % width:
         raise InputError(
             f"{length} tokens do not fill a grid of width {width} after a prefix of {prefix}; "
             "correct the width, count class and register tokens in prefix, or give each token's "
