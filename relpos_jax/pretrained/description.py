@@ -1,4 +1,4 @@
-"""All of a model but its weights, as files in a run's folder."""
+"""All of a model but its weights, as files in a run's folder or a saved model's."""
 
 import dataclasses
 from typing import Any
@@ -18,7 +18,7 @@ FILE = "model.json"
 
 
 def write(model: Model, folder: epath.Path) -> None:
-    tokenizer, parts = model.tokenizer, model.arch.position.parts
+    tokenizer, parts = model._tokenizer, model.arch.position.parts
     if model.arch.decoder_position is not None:
         raise InputError("The model's decoder has a scheme of its own, which no run can store.")
     content = {
@@ -27,9 +27,10 @@ def write(model: Model, folder: epath.Path) -> None:
         code.KEY: code.of(parts),
         "architecture": dataclasses.asdict(model.arch)
         | {"position": to_config(model.arch.position)},
-        "tokenizer": {**vars(tokenizer), "codec": tokenizer.codec.file},
+        "tokenizer": tokenizer and {**vars(tokenizer), "codec": tokenizer.codec.file},
     }
-    tokenizer.codec.save(folder / tokenizer.codec.file)
+    if tokenizer:
+        tokenizer.codec.save(folder / tokenizer.codec.file)
     # Written last: where it exists, the tokenizer beside it is whole.
     versioned.write(folder / FILE, content)
 
@@ -42,8 +43,9 @@ def read(folder: epath.Path) -> Model:
         code.load_schemes(arch["position"], content[code.KEY])
         arch["position"] = schemes.from_config(arch["position"])
         arch["conventions"] = Conventions(**arch["conventions"])
-        tokenizer["codec"] = CODECS[tokenizer["codec"]].load(folder / tokenizer["codec"])
-        parts = content["kind"], Architecture(**arch), Tokenizer(**tokenizer)
+        if tokenizer:
+            tokenizer["codec"] = CODECS[tokenizer["codec"]].load(folder / tokenizer["codec"])
+        parts = content["kind"], Architecture(**arch), tokenizer and Tokenizer(**tokenizer)
         return Model({}, *parts, content["train_length"] or arch["position"].length_limit)
 
     return versioned.read(folder / FILE, parse)

@@ -21,8 +21,10 @@ from relpos_jax.errors import InputError
 from relpos_jax.pretrained.lazy import Lazy
 from relpos_jax.storage import paths
 
-_WEIGHTS = "model.safetensors"
-_INDEX = f"{_WEIGHTS}.index.json"
+WEIGHTS = "model.safetensors"
+OWN_WEIGHTS = "relpos.safetensors"
+"""Of an architecture that transformers lacks. Under this name, none of its classes finds them."""
+_INDEX = f"{WEIGHTS}.index.json"
 
 
 class NotCachedError(InputError):
@@ -109,17 +111,19 @@ class Files:
 
     def weight_files(self) -> list[epath.Path]:
         """Returns the local paths of model.safetensors, or of its shards in order."""
-        if path := self.find(_WEIGHTS):
+        if path := self.find(WEIGHTS):
             shards = self._matching("model-*-of-*.safetensors")
             if self.has(_INDEX):
                 # An index whose shards have been deleted does no harm.
-                listed = [x for x in self._shards() if x != _WEIGHTS]
+                listed = [x for x in self._shards() if x != WEIGHTS]
                 shards += [x for x in listed if self.folder is None or self.has(x)]
             if shards:
                 raise InputError(
-                    f"{self.name} has both {_WEIGHTS} and shards, such as {shards[0]}, so one of "
+                    f"{self.name} has both {WEIGHTS} and shards, such as {shards[0]}, so one of "
                     "them may be left from an earlier save. Give a folder with only the right one."
                 )
+            return [path]
+        if self.has(OWN_WEIGHTS) and (path := self.find(OWN_WEIGHTS)):
             return [path]
         found = []
         for shard in self._shards():
@@ -134,7 +138,7 @@ class Files:
         index = self.json(_INDEX)
         if index is None:
             raise InputError(
-                f"{self.name} has no {_WEIGHTS}. Other formats are pickles, which can run code, "
+                f"{self.name} has no {WEIGHTS}. Other formats are pickles, which can run code, "
                 "and are not read: convert them with save_pretrained of transformers, or give "
                 "name@revision for a revision that has it."
             )

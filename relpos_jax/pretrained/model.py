@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from etils import epath
 from flax import struct
 from jaxtyping import Array, Float
 
@@ -89,6 +90,16 @@ class Model(struct.PyTreeNode):
         if target is not None:
             weights["cross"] = collect("decoder", "cross_attention")
         return weights
+
+    def save(self, folder: epath.PathLike) -> str | None:
+        """Writes the weights, config and tokenizer into a new or empty folder, which `load` opens.
+
+        Returns the `model_type` as which transformers opens it too, or None if transformers has no
+        such architecture, and so refuses the folder.
+        """
+        from relpos_jax.pretrained import saving  # Reading and writing are built on this class.
+
+        return saving.save(self, folder)
 
     def _apply(self, *inputs: Any, **options: Any) -> Any:
         return self.module.apply({"params": self.params}, *inputs, **options)

@@ -15,8 +15,13 @@ from relpos_jax.pretrained import tokenizer_files
 from relpos_jax.pretrained.families.base import Config, Family
 from relpos_jax.pretrained.families.t5 import SENTINEL
 from relpos_jax.pretrained.files import Files
-from relpos_jax.pretrained.tokenizer import Tokenizer
+from relpos_jax.pretrained.tokenizer import CODECS, Tokenizer, learned
 
+GENERATION = "generation_config.json"
+LEARNED = "relpos_vocabulary"
+"""In tokenizer_config.json, names the file of a run from which tokenizer.json was made."""
+
+_CHAT = "chat_template.jinja"
 _ROLES = ("bos", "eos", "pad", "mask", "unknown", "decoder_start")
 # A model of either family may have a vocabulary of the other's kind.
 _OTHER_SPELLING = {
@@ -35,6 +40,8 @@ def read_tokenizer(
     if (found := tokenizer_files.read_codec(files, family)) is None:
         return None
     codec, settings = found
+    if (own := CODECS.get(settings.get(LEARNED, ""))) and (path := files.find(own.file)):
+        return learned(own.load(path))  # type: ignore[arg-type]
     template, second_type, framing = _own_template(codec.table, family, files.name)
     if not framing and not tokenizer_files.is_generic(settings):
         template, second_type = family.template or template, family.second_type
@@ -64,7 +71,30 @@ def read_tokenizer(
         special["unknown"] = None  # Vocabularies of bytes name one, and never use it.
     # A model without a row for it reads both texts of a pair alike.
     second_type = second_type if second_type < arch.conventions.token_types else 0
-    return Tokenizer(codec, arch.vocab_size, **special, template=template, second_type=second_type)
+    return Tokenizer(
+        codec,
+        arch.vocab_size,
+        **special,
+        template=template,
+        second_type=second_type,
+        ends=_ends(files, arch.vocab_size),
+        chat_template=_chat_template(files, settings),
+    )
+
+
+def _ends(files: Files, vocab_size: int) -> list[int]:
+    own = files.json(GENERATION) if files.has(GENERATION) else None
+    stated = (own or {}).get("eos_token_id")
+    stated = stated if isinstance(stated, list) else [stated]
+    return [i for i in stated if isinstance(i, int) and 0 <= i < vocab_size]
+
+
+def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
+    if files.has(_CHAT) and (path := files.find(_CHAT)):
+        return path.read_text("utf-8")
+    if isinstance(stated := settings.get("chat_template"), list):
+        return next((x["template"] for x in stated if x["name"] == "default"), None)
+    return stated
 
 
 def _named(role: str, family: Family, settings: dict[str, Any]) -> list[str]:

@@ -109,6 +109,16 @@ class Tokenizer:
     template: str = "text | text"
     """What `frame` makes of a text, and after the bar, what it appends for the second of a pair."""
     second_type: int = 0
+    ends: Sequence[int] = ()
+    """The ids at which generation stops, if the model's files name any. Otherwise `eos` does."""
+    chat_template: str | None = None
+    """Jinja that turns a conversation into a prompt."""
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        """The special tokens that it has, by transformers' names for them."""
+        ids = dict(bos=self.bos, eos=self.eos, pad=self.pad, mask=self.mask, unk=self.unknown)
+        return {f"{role}_token": i for role, i in ids.items() if i is not None}
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Returns each text's ids, with no special token added, and never cut or padded."""

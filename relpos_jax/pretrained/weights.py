@@ -1,4 +1,4 @@
-"""From a checkpoint's arrays to this package's parameters, by a family's weight map."""
+"""Between a checkpoint's arrays and this package's parameters, by a family's weight map."""
 
 import dataclasses
 import logging
@@ -62,12 +62,16 @@ class Parameter:
             )
         if not jnp.issubdtype(x.dtype, jnp.floating):
             raise InputError(f"the weight {name} has dtype {x.dtype}. Give unquantised weights.")
+        return self.part(x).astype(dtype, copy=False).reshape(self.shape)
+
+    def part(self, x: np.ndarray) -> np.ndarray:
+        """Returns a view of this parameter's numbers in their stored array, to read or write."""
         x = x.reshape(self.stored_shape)[self.stored.unused_rows :]
         x = x.T if self._transposed else x
         if self.stored.third is not None:
             groups = self.shape[-2] if self.stored.by_head else 1
             x = x.reshape(*x.shape[:-1], groups, 3, -1)[..., self.stored.third, :]
-        return x.astype(dtype, copy=False).reshape(self.shape)
+        return x
 
 
 def parameters(family: Family, arch: Architecture) -> list[Parameter]:
@@ -162,6 +166,23 @@ def convert(
     wanted.sort(key=lambda parameter: -math.prod(parameter.shape))
     params = {x.path: jnp.asarray(x.fill(arrays, dtype)).block_until_ready() for x in wanted}
     return traverse_util.unflatten_dict(params, sep="/")
+
+
+def checkpoint(family: Family, arch: Architecture, params: Any) -> dict[str, np.ndarray]:
+    """The inverse of `convert`, with the names that transformers gives a model with its head."""
+    values = traverse_util.flatten_dict(params, sep="/")
+    arrays: dict[str, np.ndarray] = {}
+    for parameter in parameters(family, arch):
+        path, stored, value = parameter.path, parameter.stored, np.asarray(values[parameter.path])
+        # Of several names, the first is for a shared table and for T5's layer without a gate.
+        is_first = path == "embedding/table" or ("/mlp_in/" in path and not arch.gated_mlp)
+        is_head = path.startswith(("embedding/output_", "embedding/transform"))
+        name = ("" if is_head else family.prefix) + stored.names[0 if is_first else -1]
+        if name not in arrays:
+            arrays[name] = np.zeros((1,) * stored.as_row + parameter.stored_shape, value.dtype)
+        part = parameter.part(arrays[name])
+        part[...] = value.reshape(part.shape)
+    return arrays
 
 
 def _tables(family: Family) -> list[Stored]:

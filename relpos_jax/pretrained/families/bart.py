@@ -63,7 +63,7 @@ BART = Family(
     weights={
         "embedding/table": "shared.weight|encoder.embed_tokens.weight|decoder.embed_tokens.weight",
         "embedding/output_table": "lm_head.weight",
-        "embedding/output_bias": Stored("final_logits_bias", optional=True),
+        "embedding/output_bias": Stored("final_logits_bias", optional=True, as_row=True),
         **_stack("encoder"),
         **_stack("decoder"),
     },

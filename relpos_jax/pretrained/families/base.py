@@ -56,6 +56,8 @@ class Stored:
     unused_rows: int = 0
     optional: bool = False
     """Zero if absent."""
+    as_row: bool = False
+    """A vector that is stored as a matrix of one row."""
 
     @classmethod
     def of(cls, entry: "str | Stored") -> "Stored":

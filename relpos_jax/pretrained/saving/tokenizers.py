@@ -1,0 +1,87 @@
+"""A tokenizer as the files that transformers reads."""
+
+from typing import Any
+
+import tokenizers
+from etils import epath
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from relpos_jax.pretrained.special_tokens import GENERATION, LEARNED
+from relpos_jax.pretrained.tokenizer import HubCodec, PieceCodec, Tokenizer, WordCodec
+
+_SPACE = "▁"
+# What `str.split` splits at.
+_BLANKS = r"[\s\x1c-\x1f]+"
+
+
+def write(tokenizer: Tokenizer, folder: epath.Path) -> dict[str, dict[str, Any]]:
+    """Writes the vocabulary, and returns the JSON files that go beside it, by name."""
+    codec = tokenizer.codec
+    # A family's own class would put its own rules in place of those in tokenizer.json.
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if isinstance(codec, HubCodec):
+        table = tokenizers.Tokenizer.from_str(codec.table.to_str())
+    else:
+        table = _of_words(codec) if isinstance(codec, WordCodec) else _of_pieces(codec)
+        codec.save(folder / codec.file)
+        settings[LEARNED] = codec.file
+    table.post_processor = _framing(tokenizer, table)
+    HubCodec(table).save(folder / HubCodec.file)
+    settings |= {name: table.id_to_token(i) for name, i in tokenizer.special_ids.items()}
+    settings["clean_up_tokenization_spaces"] = False
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    if tokenizer.second_type:
+        settings["model_input_names"].append("token_type_ids")
+    if tokenizer.chat_template:
+        settings["chat_template"] = tokenizer.chat_template
+    generation = {
+        "bos_token_id": tokenizer.bos,
+        "eos_token_id": list(tokenizer.ends) or tokenizer.eos,
+        "pad_token_id": tokenizer.pad,
+        "decoder_start_token_id": tokenizer.decoder_start,
+    }
+    return {"tokenizer_config.json": settings, GENERATION: generation}
+
+
+def _framing(tokenizer: Tokenizer, table: tokenizers.Tokenizer) -> processors.PostProcessor:
+    first, second = (side.split() for side in tokenizer.template.split("|"))
+    single = [word.replace("text", "$A") for word in first]
+    more = [f"{word.replace('text', '$B')}:{tokenizer.second_type}" for word in second]
+    ids = {role: getattr(tokenizer, role) for role in sorted({*first, *second} - {"text"})}
+    special = [{"id": x, "ids": [i], "tokens": [table.id_to_token(i)]} for x, i in ids.items()]
+    return processors.TemplateProcessing(single, single + more, special)
+
+
+def _of_words(codec: WordCodec) -> tokenizers.Tokenizer:
+    words = codec.table.words
+    table = tokenizers.Tokenizer(models.WordLevel({x: i for i, x in enumerate(words)}, words[0]))
+    table.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(_BLANKS), "removed")
+    return table
+
+
+def _of_pieces(codec: PieceCodec) -> tokenizers.Tokenizer:
+    stored = sentencepiece_model_pb2.ModelProto.FromString(codec.table.model)  # type: ignore[attr-defined]
+    spec, pieces = stored.trainer_spec, [x.piece for x in stored.pieces]
+    if spec.model_type == spec.UNIGRAM:
+        model = models.Unigram([(x.piece, x.score) for x in stored.pieces], spec.unk_id)
+    else:
+        # sentencepiece joins the neighbours that make the earliest piece.
+        ids = {piece: i for i, piece in enumerate(pieces)}
+        normal = (x.piece for x in stored.pieces if x.type == x.NORMAL)
+        cuts = ((piece[:at], piece[at:]) for piece in normal for at in range(1, len(piece)))
+        merges = [(a, b) for a, b in cuts if a in ids and b in ids]
+        model = models.BPE(ids, merges, unk_token=pieces[spec.unk_id], fuse_unk=True)
+    table = tokenizers.Tokenizer(model)
+    table.normalizer = normalizers.Sequence(
+        [
+            normalizers.Replace(tokenizers.Regex(_BLANKS), " "),
+            normalizers.Strip(),
+            normalizers.Prepend(" "),
+            normalizers.Replace(" ", _SPACE),
+        ]
+    )
+    table.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    return table
