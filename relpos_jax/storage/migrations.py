@@ -131,6 +131,7 @@ def _description(model: Values) -> Values:
         "architecture": arch | flags | {"position": position, "conventions": conventions},
         "scheme_modules": _own_schemes(model, position),
         "train_length": model.get("train_length"),
+        "tokenizer": {"ends": [], "chat_template": None} | model["tokenizer"],
     }
 
 

@@ -33,7 +33,7 @@ TRAINED = {
     "qwen3": (rp.RoPE(50, True, **YARN), LLAMA | dict(conventions=NORMED, num_kv_heads=1)),
     "mistral": (rp.Window(5) + rp.RoPE(), LLAMA),
     "smollm3": (rp.NoPE(), LLAMA),
-    "qwen2": (rp.PerLayer([rp.RoPE() + rp.Window(5), rp.RoPE()]), LLAMA),
+    "smollm3, windows": (rp.PerLayer([rp.RoPE() + rp.Window(5), rp.RoPE()]), LLAMA),
     "gpt_neox": (rp.RoPE(interleaved=True, fraction=0.5), {}),
     "gpt2": (rp.Learned(32), {}),
     "opt": (rp.Learned(32), dict(norm="post", conventions=Conventions(norm_epsilon=1e-5))),
@@ -191,12 +191,9 @@ class TestInTransformers:
 
     @pytest.mark.parametrize("name", TRAINED)
     def test_trained(self, tmp_path, name):
-        scheme, options = TRAINED[name]
-        if name == "qwen2":
-            options = options | dict(conventions=Conventions(qkv_bias=True))
-        assert self.compare(trained(scheme, options), tmp_path) == name.split(",")[0]
+        assert self.compare(trained(*TRAINED[name]), tmp_path) == name.split(",")[0]
 
-    @pytest.mark.parametrize("family", ["bloom", "bert", "roberta", "bart", "t5"])
+    @pytest.mark.parametrize("family", ["qwen2", "bloom", "bert", "roberta", "bart", "t5"])
     def test_imported(self, folders, tmp_path, family):
         assert self.compare(imported(folders, family), tmp_path) == family
 

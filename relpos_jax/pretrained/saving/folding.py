@@ -8,14 +8,17 @@ from flax import traverse_util
 
 from relpos_jax.pretrained import retrofitting
 from relpos_jax.pretrained.model import Model
-from relpos_jax.schemes import PerLayer, RoPE, Scheme
+from relpos_jax.schemes import Crowding, PerLayer, RoPE, Scheme
 from relpos_jax.schemes.base import Sum
 
 Params = dict[str, Any]
 
 
 def folded(model: Model) -> Model:
-    """Returns a decoder with unscaled embeddings, and a RoPE that pairs the halves of a head."""
+    """Returns a decoder with unscaled embeddings, and a RoPE that pairs the halves of a head.
+
+    It lacks the schemes that act in training alone.
+    """
     if model.kind != "causal":
         return model
     arch = retrofitting.settled(model).arch
@@ -28,7 +31,7 @@ def folded(model: Model) -> Model:
         )
     layers: list[Scheme] = []
     for index in range(arch.num_layers):
-        parts = list(arch.position.for_layer(index).parts)
+        parts = [x for x in arch.position.for_layer(index).parts if type(x) is not Crowding]
         for at, part in enumerate(parts):
             if type(part) is RoPE:
                 width = int(arch.head_dim * part.fraction)

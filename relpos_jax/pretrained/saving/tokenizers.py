@@ -55,7 +55,7 @@ def _framing(tokenizer: Tokenizer, table: tokenizers.Tokenizer) -> processors.Po
 
 def _of_words(codec: WordCodec) -> tokenizers.Tokenizer:
     words = codec.table.words
-    table = tokenizers.Tokenizer(models.WordLevel({x: i for i, x in enumerate(words)}, words[0]))
+    table = tokenizers.Tokenizer(models.WordLevel({x: i for i, x in enumerate(words)}, "<unk>"))
     table.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(_BLANKS), "removed")
     return table
 
