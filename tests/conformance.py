@@ -80,6 +80,7 @@ VARIANTS = {
     + rp.LogScale(9, slope=0.2, shrink=True)
     + small("xl+inkling+deberta+forgetting+fire+grid+graph"),
     "window-lopsided": rp.Window((3, 12)) + rp.Shaw(5),
+    "window-with-first": rp.Window((4, 2), first=2) + rp.Shaw(5) + rp.LogScale(2),
     "chunks-wider-than-a-tile": rp.Chunks(7, left=1) + rp.ALiBi(),
     "rope-clipped": rp.RoPE(clip=4),
     "rope-clipped-yarn": rp.LogScale(4)

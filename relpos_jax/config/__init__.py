@@ -71,8 +71,8 @@ def defaults() -> ConfigDict:
     >>> config.data = {"name": "mine"}
     """
     position: dict[str, Any] = {"scheme": "shaw", "decoder_scheme": "", **schemes.default_options()}
-    # One distance or a pair, so the field cannot have a single type.
-    position["shaw"]["clip"] = FieldReference(position["shaw"]["clip"], field_type=object)
+    for name, option in (("shaw", "clip"), ("window", "size")):  # Each one distance or a pair.
+        position[name][option] = FieldReference(position[name][option], field_type=object)
     sections = {
         "position": position,
         "model": models.default_options(),

@@ -10,9 +10,10 @@ import numpy as np
 
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds, row_keys
-from relpos_jax.core.positions import Consecutive, kind_of, namespace, reads
+from relpos_jax.core.positions import Consecutive, Counted, kind_of, reads
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.counting import namespace
 from relpos_jax.schemes.per_layer import PerLayer
 from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.terms import Terms
@@ -67,9 +68,9 @@ def side(
         return value.astype(np.int32) if isinstance(value, np.ndarray) else narrow
 
     promised, coordinates = isinstance(positions, Consecutive), None
-    whole = (positions is None or promised) and segment_ids is None
+    whole = (positions is None or isinstance(positions, Counted)) and segment_ids is None
     slots = jnp.arange(keys - length, keys, dtype=jnp.int32)
-    if promised:
+    if isinstance(positions, Counted):
         positions = positions.positions
     elif kind := kind_of(positions):
         _check_is_read(f"{name}_positions", positions, scheme)

@@ -9,13 +9,13 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from relpos_jax.core import arguments, backends, folding, meshes, products, ring, sides
+from relpos_jax.core import arguments, backends, eviction, folding, meshes, products, ring, sides
 from relpos_jax.core.backends import report
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
 from relpos_jax.core.hooks import Hooks
 from relpos_jax.core.inputs import Attended, AttentionInputs, Pairs, Positions
-from relpos_jax.core.positions import Consecutive
+from relpos_jax.core.positions import Counted
 from relpos_jax.core.visibility import Visibility
 from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme
@@ -35,7 +35,7 @@ def attention(
     *,
     causal: bool = False,
     q_positions: Int[Array, "#b q"] | None = None,
-    kv_positions: Int[Array, "#b k"] | Consecutive | None = None,
+    kv_positions: Int[Array, "#b k"] | Counted | None = None,
     q_segment_ids: Int[Array, "#b q"] | None = None,
     kv_segment_ids: Int[Array, "#b k"] | None = None,
     mask: Bool[Array, "#b #h #q #k"] | None = None,
@@ -76,6 +76,7 @@ def attention(
         broadcast_dropout: drops the same pairs in all rows and heads.
         cache: k and v are appended to it, and the queries attend to all that it holds. Positions
             carry on from the cached ones. `mask`, `bias` and `edges` span its capacity.
+            Without those three, it never fills under a `Window` or `Chunks`.
         return_weights: also returns the weights [batch, heads, q, k], before dropout.
         precision: of the matrix products, the scheme's included.
         implementation: "auto", "dense", "dense_cpu", "blockwise", the flash kernels "cudnn" and
@@ -183,10 +184,12 @@ def _attend(
 
     # 2. Cache the keys.
     if cache is not None:
-        cache = cache.append(keys, v)
+        valid = valid + ([] if causal else eviction.starts_chunks(cache, keys, scheme))
+        sight = eviction.sight_of(scheme, keys.coordinates, by_pair)
+        cache, queries, complete = eviction.append(cache, queries, keys, v, *sight)
         keys, v = cache.side().replace(random_keys=keys.random_keys), cache.values
         keys, v = sides.without_hidden(keys, v, mask)
-        valid = [*valid, (cache.index <= cache.capacity).reshape(1, 1)]
+        valid = [*valid, complete]
 
     # 3. Get the terms.
     by_part = hooks.terms(queries, keys)

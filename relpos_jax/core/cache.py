@@ -14,6 +14,9 @@ from relpos_jax.schemes.side import Side
 class Cache(struct.PyTreeNode):
     """Room for the keys and values of `capacity` tokens; `attention` fills it from the left.
 
+    Under a `Window` or `Chunks`, a full cache drops what can no longer be seen. It then needs only
+    room for what a query sees, and for the tokens of one call.
+
     >>> from relpos_jax import RoPE, attention
     >>> cache = Cache.empty(batch=1, capacity=16, num_heads=2, head_dim=4)
     >>> q = k = v = jnp.ones((1, 3, 2, 4))
@@ -28,6 +31,9 @@ class Cache(struct.PyTreeNode):
     positions: Int[Array, "b capacity"]
     segment_ids: Int[Array, "b capacity"]
     index: Int[Array, ""]
+    """How many slots are in use."""
+    dropped: Int[Array, "b 2"]
+    """The highest segment id of any key that it has dropped, and the highest position there."""
     kept: dict[str, Any] = struct.field(default_factory=dict)
     """Whatever else a scheme needs of each key, [b, capacity, ...]. The first call adds it."""
 
@@ -38,21 +44,22 @@ class Cache(struct.PyTreeNode):
         """`num_heads` counts the heads of the keys and values."""
         keys, values = (jnp.zeros((batch, capacity, num_heads, head_dim), dtype) for _ in range(2))
         positions, segment_ids = (jnp.zeros((batch, capacity), jnp.int32) for _ in range(2))
-        return cls(keys, values, positions, segment_ids, jnp.zeros((), jnp.int32))
+        index, dropped = (jnp.zeros(shape, jnp.int32) for shape in ((), (batch, 2)))
+        return cls(keys, values, positions, segment_ids, index, dropped)
 
     @property
     def capacity(self) -> int:
         """How many tokens there is room for."""
         return self.keys.shape[1]
 
-    def append(self, keys: Side, values: jax.Array) -> "Cache":
+    def append(self, keys: Side, values: jax.Array, remark: str = "") -> "Cache":
         """Under `jit` an overflow cannot raise: `index` then exceeds `capacity`."""
         length = values.shape[1]
         used = 0 if isinstance(self.index, jax.core.Tracer) else int(self.index)
         if used + length > self.capacity:
             raise InputError(
                 f"The cache has room for {self.capacity} tokens, but {used + length} are needed; "
-                "create a longer one."
+                f"create a longer one.{remark}"
             )
 
         def write(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -80,8 +87,16 @@ class Cache(struct.PyTreeNode):
             write(self.positions, keys.positions),
             write(self.segment_ids, keys.segment_ids),
             self.index + length + lacking,
+            self.dropped,
             jax.tree.map(write, old_kept, kept),
         )
+
+    def last(self) -> tuple[Int[Array, "b 1"], Int[Array, "b 1"]]:
+        """The segment id and the position of each row's last real token; zeros if it has none."""
+        slots = jnp.arange(1, self.capacity + 1) * (self.segment_ids != 0)
+        is_last = (slots == slots.max(1, keepdims=True)) & (slots > 0)
+        ids, positions = (x * is_last for x in (self.segment_ids, self.positions))
+        return ids.sum(1, jnp.int32, keepdims=True), positions.sum(1, jnp.int32, keepdims=True)
 
     def side(self) -> Side:
         """All the keys that it has room for. Those not yet written are padding."""

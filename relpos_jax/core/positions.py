@@ -9,18 +9,23 @@ from flax import struct
 from jaxtyping import Array, Int
 
 from relpos_jax.schemes.base import Scheme
+from relpos_jax.schemes.counting import count_earlier, namespace
 from relpos_jax.schemes.times import Times
 
 _AT_ONCE = 256
 
 
-class Consecutive(struct.PyTreeNode):
+class Counted(struct.PyTreeNode):
+    """Positions that only count the tokens, where a user has given none."""
+
+    positions: Int[Array, "#b n"]
+
+
+class Consecutive(Counted):
     """Positions that rise by 1 from slot to slot within each segment, as a model promises.
 
     Their offsets are those of the slots, so a program needs only the back ends' fast paths.
     """
-
-    positions: Int[Array, "#b n"]
 
 
 def kind_of(positions: Any) -> str | None:
@@ -36,11 +41,6 @@ def reads(scheme: Scheme, coordinates: Any) -> bool:
     """Whether any part of `scheme` takes these real positions, or those with several axes."""
     kind, known = kind_of(coordinates), [set(part.reads or ()) for part in scheme.parts]
     return kind is not None and any(kind in x or set(kind.split()) <= x for x in known)
-
-
-def namespace(*arrays: Any) -> Any:
-    """NumPy, whose results are known when compiling, unless `jit` hides any of these numbers."""
-    return jnp if any(isinstance(x, jax.core.Tracer) for x in arrays) else np
 
 
 def count_positions(segment_ids: Int[Array, "b n"]) -> Int[Array, "b n"]:
@@ -70,25 +70,6 @@ def query_positions(ids: Any, kv_ids: Any, causal: bool) -> Int[Array | np.ndarr
         return counts[:, -2 * queries :: 2]
     totals = count_earlier(xp.hstack([kv_ids, ids]), xp.arange(keys + queries) < keys)[:, keys:]
     return totals - count_earlier(ids[:, ::-1])[:, ::-1] - (ids != 0)
-
-
-def count_earlier(ids: Any, counted: Any = True) -> Int[Array | np.ndarray, "b n"]:
-    """For each real token, how many earlier ones of its segment are `counted`."""
-    xp = namespace(ids, counted)
-    slots = xp.arange(ids.shape[1], dtype=np.int32)
-    ids, slots, counted = sorted_by_first(*xp.broadcast_arrays(ids, slots, counted))
-    before = xp.cumsum(counted, 1, dtype=np.int32) - counted
-    at_starts = before * (ids != xp.roll(ids, 1, 1))
-    at_start = (np.maximum.accumulate if xp is np else jax.lax.cummax)(at_starts, axis=1)
-    return sorted_by_first(slots, (before - at_start) * (ids != 0))[1]
-
-
-def sorted_by_first(*arrays: Any) -> tuple[Any, ...]:
-    """Sorts the rows of arrays [b, n] stably. A gather would draw a split batch together."""
-    if namespace(*arrays) is jnp:
-        return tuple(jax.lax.sort(arrays))
-    order = np.argsort(arrays[0], axis=1, kind="stable")
-    return tuple(np.take_along_axis(x, order, 1) for x in arrays)
 
 
 def continue_positions(

@@ -9,6 +9,7 @@ from relpos_jax.core import positions
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.visibility import blank
 from relpos_jax.errors import InputError
+from relpos_jax.schemes import counting
 from relpos_jax.schemes.side import Side
 
 
@@ -30,7 +31,7 @@ def with_defaults(
     elif keys.positions is None and keys.segment_ids is None:
         queries, keys = (_at_slots(x) if x.positions is None else x for x in (queries, keys))
     elif keys.positions is None:
-        keys = keys.replace(positions=positions.count_earlier(keys.segment_ids))
+        keys = keys.replace(positions=counting.count_earlier(keys.segment_ids))
         if queries.positions is None and queries.segment_ids is not None:
             at = positions.query_positions(queries.segment_ids, keys.segment_ids, causal)
             queries = queries.replace(positions=at)
@@ -115,7 +116,7 @@ def consecutive_rows(queries: Side, keys: Side) -> Bool[Array | np.ndarray, " #b
     if queries.consecutive and keys.consecutive:
         return np.ones(1, bool)
     given = [x for side in (queries, keys) for x in (side.positions, side.segment_ids)]
-    xp = positions.namespace(*given)
+    xp = counting.namespace(*given)
     rows, drifts, ids = max(len(x) for x in given if x is not None), [], []
     for side in (queries, keys):
         slots = xp.arange(len(keys.slots) - len(side.slots), len(keys.slots), dtype=np.int32)
@@ -124,6 +125,6 @@ def consecutive_rows(queries: Side, keys: Side) -> Bool[Array | np.ndarray, " #b
         ids.append(xp.broadcast_to(1 if side.segment_ids is None else side.segment_ids, shape))
     drift, segment = xp.hstack(drifts), xp.hstack(ids)
     if keys.segment_ids is not None:
-        segment, drift = positions.sorted_by_first(segment, drift)
+        segment, drift = counting.sorted_by_first(segment, drift)
     together = (segment[:, 1:] == segment[:, :-1]) & (segment[:, 1:] != 0)
     return ~(together & (drift[:, 1:] != drift[:, :-1])).any(1)

@@ -90,6 +90,12 @@ def int32(name: str, values: Any) -> tuple[jax.Array, jax.Array | None]:
     return jnp.asarray(values, jnp.int32), fits if isinstance(values, jax.core.Tracer) else None
 
 
+def holds(valid: Any, message: str) -> None:
+    """Raises unless all of `valid` is true, or `jit` hides it: the caller must then `poison`."""
+    if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
+        raise InputError(message)
+
+
 def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
     """Makes `x` and its gradient NaN where it is not valid, so that a fault under `jit` shows."""
     return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)

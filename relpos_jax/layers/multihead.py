@@ -26,7 +26,10 @@ from relpos_jax.schemes.times import Times
 
 Heads = Float[Array, "*batch n h d"]
 
-CACHE = ("cached_key", "cached_value", "cached_positions", "cached_segment_ids", "cache_index")
+CACHE = (
+    *("cached_key", "cached_value", "cached_positions", "cached_segment_ids"),
+    *("cache_index", "cached_dropped"),
+)
 """The variables that hold the fields of a `Cache`, in order. Three of the names are Flax's."""
 
 KEPT = "cached_for_scheme"
@@ -92,7 +95,8 @@ def read_call(
 def empty_cache(keys: Heads) -> dict[str, jax.Array]:
     """The variables of a cache with room for `keys`."""
     vectors = (jnp.zeros_like(keys) for _ in range(2))
-    integers = (jnp.zeros(shape, jnp.int32) for shape in (keys.shape[:-2], keys.shape[:-2], ()))
+    shapes = keys.shape[:-2], keys.shape[:-2], (), (*keys.shape[:-3], 2)
+    integers = (jnp.zeros(shape, jnp.int32) for shape in shapes)
     return dict(zip(CACHE, (*vectors, *integers), strict=True))
 
 
@@ -137,6 +141,7 @@ def attend(
         stored = [*(cache[name] for name in CACHE), flax.core.unfreeze(kept)]
         keywords["cache"] = Cache(*jax.tree.map(flatten, stored))
     q, k, v = map(flatten, (q, k, v))
+    q = places.check_first_tokens(q, positioning.scheme, keywords)
     if not placed and places.matter(positioning.scheme):
         q, keywords = places.with_positions(q, k.shape[1], keywords, call.same)
 

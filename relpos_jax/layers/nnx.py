@@ -57,6 +57,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.position = nnx.data(jax.tree.map(nnx.Param, tables))
         self.cached_positions = nnx.data(None)
         self.cached_segment_ids = nnx.data(None)
+        self.cached_dropped = nnx.data(None)
         self.cached_for_scheme: Any = nnx.data(None)
 
     def __call__(

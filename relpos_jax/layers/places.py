@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax.core.cache import Cache
-from relpos_jax.core.positions import continue_positions, count_positions
+from relpos_jax.core.positions import Counted, continue_positions, count_positions
 from relpos_jax.errors import InputError, checks
-from relpos_jax.schemes.base import Scheme, overrides
+from relpos_jax.schemes.base import Scheme
 
 
 def require(holds: Any, x: jax.Array, message: str) -> jax.Array:
@@ -21,8 +21,7 @@ def require(holds: Any, x: jax.Array, message: str) -> jax.Array:
     if isinstance(holds, jax.core.Tracer):
         rows = jnp.atleast_2d(holds).all(1)
         return checks.poison(x, jnp.expand_dims(rows, range(1, x.ndim)))
-    if not np.all(holds):
-        raise InputError(message)
+    checks.holds(holds, message)
     return x
 
 
@@ -35,8 +34,24 @@ def same_tokens(q: Any, k: Any) -> Any:
 
 def matter(scheme: Scheme) -> bool:
     """Whether positions have any effect under `scheme`."""
-    in_order = scheme.select(lambda part: not part.needs_edges)
-    return overrides(in_order, "prepare", "rotate", "terms", "token_terms")
+    return not all(part.ignores_positions for part in scheme.parts)
+
+
+def check_first_tokens(q: jax.Array, scheme: Scheme, keywords: dict[str, Any]) -> jax.Array:
+    """The first tokens that a window keeps in sight must not be padding that only a mask shows."""
+    mask, first = keywords["mask"], max((x.sight.first for x in scheme.parts if x.sight), default=0)
+    cache = keywords["cache"]
+    if not first or mask is None or keywords["kv_segment_ids"] is not None:
+        return q
+    used = mask.any((1, 2))
+    if cache is not None and used.shape[1] == cache.capacity:  # It may know its own padding.
+        used |= (cache.segment_ids == 0) & (jnp.arange(cache.capacity) < cache.index)
+    return require(
+        _skipped(used)[:, : first + 1] == 0,
+        q,
+        f"The mask hides some of the first {first} tokens, which {scheme!r} keeps in sight. If "
+        "they are padding, give segment_ids.",
+    )
 
 
 def with_positions(
@@ -60,7 +75,8 @@ def with_positions(
             counted = {"q_positions": count_positions(of_q), "kv_positions": count_positions(of_kv)}
             return q, keywords | counted
     elif mask is not None and cache is not None and mask.shape[3] == cache.capacity:
-        return q, keywords | {"kv_positions": _after_cache(mask.any((1, 2)), keys, cache)}
+        q, counted = _after_cache(q, mask.any((1, 2)), cache)
+        return q, keywords | counted
     elif mask is not None and mask.shape[3] == keys and mask.shape[2] in (1, keys):
         skipped = _skipped(mask.any((1, 2)))
         q = require(
@@ -69,7 +85,7 @@ def with_positions(
             "The mask shows padding before some queries or keys, and inputs_k is not inputs_q, so "
             "the layer cannot tell where they lie. Give positions and kv_positions.",
         )
-        return q, keywords | {"kv_positions": np.arange(keys, dtype=np.int32) - skipped}
+        return q, keywords | {"kv_positions": Counted(np.arange(keys, dtype=np.int32) - skipped)}
     return q, keywords
 
 
@@ -79,8 +95,22 @@ def _skipped(used: Any) -> Any:
     return before.clip(None, (before * used).max(1, keepdims=True))
 
 
-def _after_cache(used: Any, count: int, cache: Cache) -> jax.Array:
-    """Padding repeats the position before it, so that the next call carries on from that."""
-    first = continue_positions(cache.positions, cache.segment_ids, jnp.ones((1, 1), jnp.int32))
+def _after_cache(q: jax.Array, used: Any, cache: Cache) -> tuple[jax.Array, dict[str, Any]]:
+    """A key that no query sees is taken for padding, and repeats the position before it.
+
+    So the next call carries on from that, and can tell if its own mask shows such a key after all.
+    """
+    ids, at, count = cache.segment_ids, cache.positions, q.shape[1]
+    repeats = (jnp.diff(at, prepend=-1) == 0) & (jnp.diff(ids, prepend=1) == 0) & (ids != 0)
+    q = require(
+        ~(used & repeats),
+        q,
+        "The mask shows a cached token that it hid when the token was new, and that was then taken "
+        "for padding. Give positions, or segment_ids.",
+    )
+    first = continue_positions(at, ids, jnp.ones((1, 1), jnp.int32))
     new = jnp.take(used, cache.index + jnp.arange(count), axis=1, mode="clip")
-    return first - 1 + jnp.cumsum(new, axis=1, dtype=jnp.int32)
+    return q, {
+        "q_positions": first + jnp.arange(count, dtype=jnp.int32) - _skipped(new),
+        "kv_positions": first - 1 + jnp.cumsum(new, axis=1, dtype=jnp.int32),
+    }

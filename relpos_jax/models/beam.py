@@ -76,7 +76,7 @@ def beam_search(
     if limits is not None:
         checks.array("limits", limits, jnp.integer, batch=batch)
         limit = jnp.minimum(checks.int32("limits", limits)[0], limit)
-    state: Any = model.apply(variables, source, max_length, beam_size, method="start")
+    state: Any = model.apply(variables, source, max_length, beam_size, 1, method="start")
     segment = source.segments.max(axis=1)
     segment_ids = jnp.repeat(segment, beam_size)[:, None]
     gate = None if source.gate is None else jnp.repeat(source.gate, beam_size)

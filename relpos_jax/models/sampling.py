@@ -87,10 +87,8 @@ def generate(
     def emit(i: Any, state: Any, ids: jax.Array, done: jax.Array, logits: jax.Array) -> Any:
         # An id or position out of range gives NaN, which argmax would turn into a real token.
         token = jnp.where(jnp.isnan(logits).any(-1), -1, choose(logits, i))
-        ends_here = ~done & jnp.isin(token, ends)
-        slots = jnp.arange(max_length)
-        written = (~done[:, None] & (slots == i)) | (ends_here[:, None] & (slots > i))
-        return i + 1, state, jnp.where(written, token[:, None], ids), done | ends_here
+        token = jnp.where(done, ids[:, i - 1], token)
+        return i + 1, state, ids.at[:, i].set(token), done | jnp.isin(token, ends)
 
     def step(loop: Any) -> Any:
         i, state, ids, done = loop
@@ -109,7 +107,8 @@ def generate(
     logits, state = model.apply(variables, method=read_prompt)
     ids = jnp.full((batch, max_length), ends[0] if len(ends) else 0, jnp.int32)
     first = emit(0, state, ids, segment_ids[:, 0] == 0, logits)
-    return jax.lax.while_loop(lambda loop: (loop[0] < max_length) & ~loop[3].all(), step, first)[2]
+    end, _, ids, _ = jax.lax.while_loop(lambda x: (x[0] < max_length) & ~x[3].all(), step, first)
+    return jnp.where(jnp.arange(max_length) < end, ids, ids[:, end - 1, None])
 
 
 def _nucleus(logits: jax.Array, top_p: float) -> jax.Array:
@@ -144,8 +143,21 @@ def _start(
                 "prompt has real positions, or several axes of them, so generate cannot tell where "
                 "the new tokens lie. Call the model's `step` with the position of each."
             )
-        return prompt, model.start(batch, capacity)
+        # Given positions may keep any number of keys in sight.
+        if prompt.positions is not None:
+            return prompt, model.start(batch, capacity)
+        return _last_sequences(prompt), model.start(batch, capacity, per_step=length)
     # An id of -1 makes a row NaN, as one with several sources must be under `jit`.
     ids = jnp.where(check_unpacked(prompt), bos, -1)[:, None]
     first = Tokens(ids, prompt.segments.max(1, keepdims=True), gate=prompt.gate)
-    return first, model.apply(variables, prompt, capacity, method="start")
+    return first, model.apply(variables, prompt, capacity, per_step=1, method="start")
+
+
+def _last_sequences(prompt: Tokens) -> Tokens:
+    """Makes padding of all but the sequence that each row goes on with."""
+    if prompt.segment_ids is None:
+        return prompt
+    ids = prompt.segments
+    last = jnp.where(ids != 0, jnp.arange(ids.shape[1]), 0).max(1, keepdims=True)
+    is_last = ids == jnp.take_along_axis(ids, last, 1)
+    return prompt.replace(segment_ids=prompt.segment_ids * is_last)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from relpos_jax.core import eviction
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
 from relpos_jax.core.positions import (
@@ -28,6 +29,8 @@ from relpos_jax.models.convolution import Convolution
 from relpos_jax.models.tokens import Tokens
 from relpos_jax.schemes import Scheme
 from relpos_jax.schemes.base import overrides
+from relpos_jax.schemes.side import Side
+from relpos_jax.schemes.sight import Sight
 
 
 class Memory(struct.PyTreeNode):
@@ -68,14 +71,36 @@ class Past(struct.PyTreeNode):
     """What a stack keeps between steps of decoding."""
 
     caches: tuple[Cache, ...]
-    positions: Int[Array, "b capacity"]
-    """As counted or given, whereas the caches hold them as the scheme has changed them."""
+    tokens: Cache
+    """With no heads. It has the positions as counted or given, before a scheme changes them."""
 
     @classmethod
-    def empty(cls, arch: Architecture, batch: int, capacity: int) -> "Past":
-        sizes = (batch, capacity, arch.kv_heads, arch.head_dim)
-        caches = tuple(Cache.empty(*sizes, arch.dtype) for _ in range(arch.num_layers))
-        return cls(caches, jnp.zeros((batch, capacity), jnp.int32))
+    def empty(
+        cls, arch: Architecture, scheme: Scheme, batch: int, capacity: int, per_step: int | None
+    ) -> "Past":
+        """If no step has over `per_step` tokens, a layer needs no room for what it cannot see."""
+        if per_step is not None:
+            checks.integer("per_step", per_step, 1)
+
+        def room(layer: int) -> int:
+            sight, _ = eviction.sight_of(scheme.for_layer(layer))
+            # A scheme that says nothing of its offsets may crowd any number of keys into a window.
+            if not (sight and per_step) or any(x.keeps_offsets is None for x in scheme.parts):
+                return capacity
+            return min(capacity, sight.room + per_step)
+
+        rooms, head = [room(i) for i in range(arch.num_layers)], (arch.kv_heads, arch.head_dim)
+        caches = tuple(Cache.empty(batch, n, *head, arch.dtype) for n in rooms)
+        return cls(caches, Cache.empty(batch, max(rooms), 0, 0))
+
+    def advance(
+        self, caches: list[Cache], counted: jax.Array, segment_ids: jax.Array
+    ) -> tuple["Past", jax.Array]:
+        """Also returns which tokens [b, n] were counted from one that had not been dropped."""
+        nothing = jnp.zeros((*counted.shape, 0, 0), jnp.float32)
+        new = Side(nothing, counted, jnp.arange(counted.shape[1]), segment_ids)
+        tokens, _, valid = eviction.append(self.tokens, new, new, nothing, Sight(back=0), "")
+        return Past(tuple(caches), tokens), valid
 
 
 @dataclasses.dataclass
@@ -129,7 +154,7 @@ class Stack(nn.Module):
         seeds = None if keys is None else DropoutSeeds.from_keys(keys)
         if past is not None:
             checks.array(
-                "state.positions", past.positions, jnp.integer, batch=len(embedded), n=None
+                "state.positions", past.tokens.positions, jnp.integer, batch=len(embedded), n=None
             )
         coordinates = tokens.positions if kind_of(tokens.positions) else None
         if coordinates is not None:
@@ -166,7 +191,7 @@ class Stack(nn.Module):
             x = checks.poison(x, tokens.check_unbroken(memory.segment_ids)[:, None, None])
             positions = scheme.reposition(count_positions(segment_ids), segment_ids, keys)
         if past is not None and tokens.positions is None and tokens.segment_ids is not None:
-            x = _refuse_reused_ids(x, counted, tokens.segments, past.caches[0].segment_ids)
+            x = _refuse_reused_ids(x, counted, tokens.segments, past.tokens.segment_ids)
         given: jax.Array | Consecutive | None = positions
         if past is None and tokens.positions is None and all(p.keeps_offsets for p in scheme.parts):
             # The fast path: within a segment, the positions have the offsets of the slots.
@@ -200,9 +225,8 @@ class Stack(nn.Module):
             new = Memory(tuple(inputs), tokens.segments)
             memory = memory.advance(new, padded=tokens.segment_ids is not None)
         if past is not None:
-            start = past.caches[0].index
-            written = jax.lax.dynamic_update_slice_in_dim(past.positions, counted, start, axis=1)
-            past = Past(tuple(caches), written)
+            past, valid = past.advance(caches, counted, tokens.segments)
+            x = checks.poison(x, valid[..., None])
         return Output(self.final_norm(x) if arch.norm == "pre" else x, past, memory)
 
     def _place(self, x: Hidden, positions: jax.Array, gate: jax.Array | None) -> Hidden:
@@ -218,7 +242,7 @@ class Stack(nn.Module):
             self.scheme.check_length(tokens.ids.shape[1])
         if past is None:
             return count_positions(tokens.segments)
-        return continue_positions(past.positions, past.caches[0].segment_ids, tokens.segments)
+        return continue_positions(past.tokens.positions, past.tokens.segment_ids, tokens.segments)
 
 
 def _refuse_reused_ids(x: Hidden, counted: jax.Array, ids: jax.Array, cached: jax.Array) -> Hidden:

@@ -18,6 +18,7 @@ from relpos_jax.models.embedding import Embedding
 from relpos_jax.models.stack import Memory, Past, Stack
 from relpos_jax.models.tokens import Tokens, check_tokens
 from relpos_jax.schemes import Scheme
+from relpos_jax.schemes.per_layer import turns
 
 Logits = Float[Array, "b n vocab"]
 
@@ -58,6 +59,24 @@ class Encoder(nn.Module):
         """The same as a call."""
         return self.encoder(self.embedding(tokens), tokens, _keys(key, tokens)).hidden
 
+    @nn.nowrap
+    def start(self, batch: int, capacity: int, per_step: int | None = None) -> Past:
+        """Returns the state for the first `step`, as a `Decoder` does."""
+        sights = [[x.sight for x in layer.parts] for layer in turns(self.arch.position)]
+        is_chunked = all(any(x and x.chunk > 1 for x in layer) for layer in sights)
+        if not is_chunked or self.arch.conventions.convolution_width:
+            raise InputError(
+                "This encoder's tokens would miss those of later steps; give every layer Chunks, "
+                "and the model no convolution."
+            )
+        return Past.empty(self.arch, self.arch.position, batch, capacity, per_step)
+
+    def step(self, tokens: Tokens, state: Past) -> tuple[Hidden, Past]:
+        """Takes any number of whole chunks that follow those of earlier steps."""
+        out = self.encoder(self.embedding(tokens), tokens, past=state)
+        assert out.past is not None
+        return out.hidden, out.past
+
 
 class Decoder(nn.Module):
     """A causal language model: maps tokens to the logits of the next ones.
@@ -91,9 +110,13 @@ class Decoder(nn.Module):
         return self.embedding.logits(out.hidden), out.memory
 
     @nn.nowrap
-    def start(self, batch: int, capacity: int) -> Past:
-        """Returns the state for the first `step`, with room for `capacity` tokens."""
-        return Past.empty(self.arch, batch, capacity)
+    def start(self, batch: int, capacity: int, per_step: int | None = None) -> Past:
+        """Returns the state for the first `step`, with room for `capacity` tokens.
+
+        Given `per_step`, the most tokens of any step, a layer under a window or chunks gets only
+        the room that it needs.
+        """
+        return Past.empty(self.arch, self.arch.position, batch, capacity, per_step)
 
     def step(self, tokens: Tokens, state: Past) -> tuple[Logits, Past]:
         """Takes any number of tokens that follow those of earlier steps."""
@@ -153,10 +176,14 @@ class EncoderDecoder(nn.Module):
         sources = self._read(source, source_keys)
         return self.decoder(self.embedding(target), target, target_keys, sources=sources).hidden
 
-    def start(self, source: Tokens, capacity: int, beams: int = 1) -> Translating:
+    def start(
+        self, source: Tokens, capacity: int, beams: int = 1, per_step: int | None = None
+    ) -> Translating:
         """Encodes the source for `step`, which then takes `beams` adjacent rows per source row."""
         check_tokens("source", source)
-        past = Past.empty(self.arch, len(source.ids) * beams, capacity)
+        past = Past.empty(
+            self.arch, self.decoder.scheme, len(source.ids) * beams, capacity, per_step
+        )
         return Translating(self._read(source, None), past)
 
     def step(self, target: Tokens, state: Translating) -> tuple[Logits, Translating]:

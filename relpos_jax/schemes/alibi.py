@@ -25,6 +25,7 @@ class ALiBi(Scheme):
     """
 
     name = "alibi"
+    pairwise = True
     shift_invariant = True
     reads = ("real",)
 

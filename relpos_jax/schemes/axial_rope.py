@@ -26,6 +26,7 @@ class AxialRoPE(Scheme):
     """
 
     name = "axial_rope"
+    pairwise = True
     reads = ("axes", "real axes")
 
     width: int = 32

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from relpos_jax.errors import InputError
 from relpos_jax.schemes.side import Side
+from relpos_jax.schemes.sight import Sight
 from relpos_jax.schemes.terms import Terms, total
 
 Params = Mapping[str, Any]
@@ -23,6 +24,9 @@ _PROMISES = {
     "keeps_offsets": ("reposition",),
     "shift_invariant": _IN_ATTENTION,
     "reads": _IN_ATTENTION,
+    "ignores_positions": _IN_ATTENTION,
+    "sight": _IN_ATTENTION,
+    "pairwise": ("prepare", "token_terms"),
 }
 
 
@@ -70,6 +74,16 @@ class Scheme:
     They may then be given a packed sequence's slots in place of its positions.
     """
 
+    ignores_positions: ClassVar[bool | None] = True
+    """True promises that attention under it is the same at any positions."""
+
+    pairwise: ClassVar[bool | None] = True
+    """True promises that a hidden key changes nothing, nor does a slot but by its order.
+
+    A cache may then drop the keys that a window hides. False says that a pair also depends on the
+    keys between the two, but on no others. None says nothing.
+    """
+
     share_layers: bool = False
     """Whether the layers of a stack use one set of parameters."""
 
@@ -94,6 +108,11 @@ class Scheme:
     def stands_alone(self) -> bool:
         """False for a scheme that only changes the positions that another one reads."""
         return overrides(self, *_IN_ATTENTION, "embed") or not overrides(self, "reposition")
+
+    @property
+    def sight(self) -> Sight | None:
+        """How far back it lets a query see, if not all the way."""
+        return None
 
     # In attention.
 

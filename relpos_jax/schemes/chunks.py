@@ -8,6 +8,7 @@ from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.pair_score import PairScore
 from relpos_jax.schemes.side import Side
+from relpos_jax.schemes.sight import Sight
 from relpos_jax.schemes.terms import Terms
 
 
@@ -26,6 +27,7 @@ class Chunks(Scheme):
     """
 
     name = "chunks"
+    pairwise = True
 
     size: int = 512
     left: int = 0
@@ -33,6 +35,10 @@ class Chunks(Scheme):
     def __post_init__(self) -> None:
         checks.integer("size", self.size, 1)
         checks.integer("left", self.left, 0)
+
+    @property
+    def sight(self) -> Sight:
+        return Sight(self.left * self.size, chunk=self.size)
 
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
         i, j = (side.positions[..., None] // self.size for side in (queries, keys))

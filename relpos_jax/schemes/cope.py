@@ -29,6 +29,8 @@ class CoPE(Scheme):
     """
 
     name = "cope"
+    pairwise = True
+    ignores_positions = True
     shift_invariant = True
     needs_causal = True
 

@@ -31,6 +31,7 @@ class Crowding(Scheme):
     """
 
     name = "crowding"
+    pairwise = True
     shift_invariant = True
     needs_key = True
 

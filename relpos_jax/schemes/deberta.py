@@ -26,6 +26,7 @@ class DeBERTa(Scheme):
     """
 
     name = "deberta"
+    pairwise = True
     shift_invariant = True
 
     num_buckets: int = 256

@@ -27,6 +27,7 @@ class FIRE(Scheme):
     """
 
     name = "fire"
+    pairwise = True
     zeroed = ("out_kernel",)
 
     threshold: float = 512.0

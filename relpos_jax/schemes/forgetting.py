@@ -27,6 +27,7 @@ class Forgetting(Scheme):
     """
 
     name = "forgetting"
+    pairwise = False
     shift_invariant = True
     needs_inputs = True
     zeroed = ()

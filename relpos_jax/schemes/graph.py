@@ -26,6 +26,7 @@ class Graph(LabelVectors):
     """
 
     name = "graph"
+    ignores_positions = True
     shift_invariant = True
     needs_edges = True
 

@@ -29,6 +29,7 @@ class GridShaw(Scheme):
     """
 
     name = "grid"
+    pairwise = True
     reads = ("axes",)
 
     height: int = 32

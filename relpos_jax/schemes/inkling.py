@@ -27,6 +27,7 @@ class Inkling(Scheme):
     """
 
     name = "inkling"
+    pairwise = True
     shift_invariant = True
     needs_inputs = True
     zeroed = ("table",)

@@ -24,6 +24,8 @@ class OffsetBias(Scheme, abc.ABC):
 
     shift_invariant = True
 
+    pairwise = True
+
     @abc.abstractmethod
     def bias(self, params: Params, offsets: Int[Array, "b 1 q k"]) -> Float[Array, "b #h q k"]:
         """Maps offsets [b, 1, q, k] to what is added to the logits, [b, h or 1, q, k]."""

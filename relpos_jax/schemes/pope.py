@@ -27,6 +27,7 @@ class PoPE(Scheme):
     """
 
     name = "pope"
+    pairwise = True
     shift_invariant = True
     reads = ("real",)
     zeroed = ()

@@ -23,6 +23,7 @@ class Sink(Scheme):
     """
 
     name = "sink"
+    ignores_positions = True
     shift_invariant = True
     zeroed = ()
 

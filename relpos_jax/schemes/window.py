@@ -3,11 +3,14 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.counting import count_earlier
 from relpos_jax.schemes.pair_score import PairScore
 from relpos_jax.schemes.side import Side
+from relpos_jax.schemes.sight import Sight
 from relpos_jax.schemes.terms import Terms
 
 
@@ -17,15 +20,21 @@ class Window(Scheme):
 
     `size` may be a pair (left, right). With positions [batch, n, axes], that holds on every axis.
 
+    The `first` tokens of each sequence stay in sight of all, wherever they lie (Xiao et al. 2024).
+    They keep their own positions. With a memory, they are the memory's first. With any, a cache
+    still stays small, but a call on a whole sequence skips no hidden keys.
+
     >>> Window(128).terms({}, num_heads=8, scale=0.125).window
     128
     """
 
     name = "window"
+    pairwise = True
     shift_invariant = True
     reads = ("axes",)
 
     size: int | tuple[int, int] = 512
+    first: int = 0
 
     def __post_init__(self) -> None:
         if isinstance(self.size, list):
@@ -34,20 +43,26 @@ class Window(Scheme):
             raise InputError(f"size is {self.size!r}; give one distance or a pair (left, right).")
         for side in self._sides:
             checks.integer("size", side, 1)
+        checks.integer("first", self.first, 0)
 
     @property
     def _sides(self) -> tuple[int, int]:
         return self.size if isinstance(self.size, tuple) else (self.size, self.size)
 
+    @property
+    def sight(self) -> Sight:
+        return Sight(self._sides[0] - 1, first=self.first)
+
     def terms(self, params: Params, num_heads: int, scale: float) -> Terms:
-        return Terms(window=self.size)
+        return Terms() if self.first else Terms(window=self.size)
 
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:
-        if keys.positions.ndim == 2:
+        if keys.positions.ndim == 2 and not self.first:
             return super().token_terms(params, queries, keys, scale)
-        i, j = queries.positions[:, :, None], keys.positions[:, :, None]
-        return Terms(sees=(PairScore.of(self._is_near, i, j),))
+        i, j = (x.positions.reshape(*x.positions.shape[:2], 1, -1) for x in (queries, keys))
+        is_first = count_earlier(keys.segment_ids)[..., None] < self.first
+        return Terms(sees=(PairScore.of(self._sees, i, (j, jnp.asarray(is_first))),))
 
-    def _is_near(self, i: jax.Array, j: jax.Array) -> jax.Array:
-        left, right = self._sides
-        return ((i - j < left) & (j - i < right)).all(-1)
+    def _sees(self, i: jax.Array, of_key: tuple[jax.Array, jax.Array]) -> jax.Array:
+        (left, right), (j, is_first) = self._sides, of_key
+        return ((i - j < left) & (j - i < right)).all(-1) | is_first

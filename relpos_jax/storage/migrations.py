@@ -27,6 +27,7 @@ _ADDED_OPTIONS: Values = {
     "rope": {"clip": None, "proportion": 1.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     | {"last": False, "truncate": True, "attention_factor": None, "long": False}
     | {name: [] for name in ("short_factor", "long_factor", "pair_axes", "pair_frequencies")},
+    "window": {"first": 0},
     "grid": {"prefix": 0},
     "axial_rope": {"prefix": 0},
 }

@@ -91,3 +91,54 @@ def test_decoding_is_not_causal_if_told_so(build, normal, close):
     layer = build(normal(1, 6, 8), position=rp.Shaw(2))
     run = jax.jit(lambda p, cache: (layer.step(p, cache, x, causal=False)[0], layer(p, x)))
     close(*run(layer.params(), layer.cache()))
+
+
+def test_decoding_takes_no_real_token_for_padding(build, normal, close):
+    x, mask = normal(1, 4, 8), np.tri(4, k=-1, dtype=bool)
+    layer = build(x, position=rp.RoPE())
+
+    @jax.jit
+    def run(params, cache):
+        first, cache = layer.step(params, cache, x[:, :3], mask=mask[:3])
+        whole = layer(params, x, mask=mask, positions=np.arange(4))
+        return first, whole[:, :3], layer.step(params, cache, x[:, 3:], mask=mask[3:])[0]
+
+    first, wanted, last = run(layer.params(), layer.cache())
+    close(first, wanted)
+    assert np.isnan(last).all()
+
+
+def test_a_layer_streams_under_a_window(build, normal, close):
+    x = normal(2, 12, 8)
+    layer = build(x[:, :5], position=rp.Shaw(2) + rp.Window(3, first=1))
+
+    @jax.jit
+    def run(params, cache):
+        step = lambda cache, tokens: layer.step(params, cache, tokens)[::-1]  # noqa: E731
+        steps = jax.lax.scan(step, cache, x.reshape(2, 6, 2, 8).swapaxes(0, 1))[1]
+        return jnp.hstack(steps), layer(params, x, causal=True)
+
+    close(*run(layer.params(), layer.cache()))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "mask", "message"),
+    [
+        (rp.AxialRoPE(2), np.ones((5, 5), bool), "5 tokens do not fill a grid"),
+        (rp.Window(2, first=1), np.arange(5) > 0, "hides some of the first 1 tokens"),
+    ],
+)
+def test_a_mask_bypasses_no_refusal(build, normal, scheme, mask, message):
+    x = normal(1, 5, 8)
+    layer = build(x[:, :4], position=scheme)
+    with pytest.raises(rp.InputError, match=message):
+        jax.eval_shape(lambda p: layer(p, x, mask=mask), layer.params())
+
+
+def test_cross_attention_needs_no_positions_if_the_scheme_reads_none(build, normal):
+    x, y = normal(1, 4, 8), normal(1, 6, 8)
+    layer = build(x, position=rp.Sink() + rp.SoftCap())
+    assert jax.eval_shape(lambda p: layer(p, x, y), layer.params()).shape == x.shape
+    layer = build(x, position=rp.Sink() + rp.PoPE())
+    with pytest.raises(rp.InputError, match="4 queries and 6 keys"):
+        jax.eval_shape(lambda p: layer(p, x, y), layer.params())

@@ -62,6 +62,21 @@ def test_shaw_keys_are_those_of_wav2vec2_bert(torch):
     ours = our_layer(torch, x, projections, rp.Shaw((5, 2), values=False), params)
     assert_close(ours, layer(x)[0].numpy())
 
+    chunks = torch.arange(13) // 3
+    back = chunks[:, None] - chunks
+    mask = torch.where((back == 0) | (back == 1), 0.0, -1e9)[None, None]
+    scheme, cache = (
+        rp.Shaw((5, 2), values=False) + rp.Chunks(3, left=1),
+        rp.Cache.empty(2, 6, HEADS, HEAD_DIM),
+    )
+    step, outputs = jax.jit(functools.partial(rp.attention, scheme=scheme)), []
+    for chunk in x.split(3, dim=1):
+        qkv = (f(chunk).numpy().reshape(2, -1, HEADS, HEAD_DIM) for f in projections[:3])
+        out, cache = step(*qkv, params={"shaw": params}, cache=cache)
+        outputs.append(out)
+    streamed = projections[3](torch.tensor(np.hstack(outputs)).flatten(2)).numpy()
+    assert_close(streamed, layer(x, attention_mask=mask)[0].numpy())
+
 
 @pytest.mark.parametrize("clamp", [None, 12])
 def test_xl_is_the_relative_attention_of_wav2vec2_bert(torch, clamp):

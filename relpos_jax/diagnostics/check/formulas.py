@@ -356,7 +356,9 @@ def attention(
 
     every = parts(scheme, float64(params or {}))
     named = {part.name: (part, weights) for part, weights in every}
-    seen = seen & _seen(named, i, j, counted if offset.dtype == float else offset)[:, None]
+    seen = (
+        seen & _seen(named, i, j, counted if offset.dtype == float else offset, counts[1])[:, None]
+    )
     factor = _factor(named, seen)
 
     if kv_inputs is not None:
@@ -399,12 +401,13 @@ def _counted(of_queries: Any, of_keys: Any, causal: bool) -> tuple[np.ndarray, n
     ), j
 
 
-def _seen(named: dict[str, Any], i: np.ndarray, j: np.ndarray, offset: np.ndarray) -> np.ndarray:
+def _seen(named: dict[str, Any], i: Any, j: Any, offset: Any, rank: Any) -> np.ndarray:
     """Whom the schemes let a query see, [#b, i, j]."""
     (n, m), seen = offset.shape[1:3], np.ones(offset.shape[:3], bool)
     if "window" in named:
         left, right = np.broadcast_to(named["window"][0].size, 2)
         seen &= ((-left < offset) & (offset < right)).reshape(*seen.shape, -1).all(-1)
+        seen = seen | (rank < named["window"][0].first)[:, None]
     if "chunks" in named:
         size, left = named["chunks"][0].size, named["chunks"][0].left
         back = i[:, :, None] // size - j[:, None] // size
