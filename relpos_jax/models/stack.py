@@ -191,7 +191,7 @@ class Stack(nn.Module):
             x = checks.poison(x, tokens.check_unbroken(memory.segment_ids)[:, None, None])
             positions = scheme.reposition(count_positions(segment_ids), segment_ids, keys)
         if past is not None and tokens.positions is None and tokens.segment_ids is not None:
-            x = _refuse_reused_ids(x, counted, tokens.segments, past.tokens.segment_ids)
+            x = _refuse_reused_ids(x, tokens.segments, past.tokens)
         given: jax.Array | Consecutive | None = positions
         if past is None and tokens.positions is None and all(p.keeps_offsets for p in scheme.parts):
             # The fast path: within a segment, the positions have the offsets of the slots.
@@ -245,9 +245,10 @@ class Stack(nn.Module):
         return continue_positions(past.tokens.positions, past.tokens.segment_ids, tokens.segments)
 
 
-def _refuse_reused_ids(x: Hidden, counted: jax.Array, ids: jax.Array, cached: jax.Array) -> Hidden:
+def _refuse_reused_ids(x: Hidden, ids: jax.Array, past: Cache) -> Hidden:
     """A sequence that starts afresh must not attend to an earlier one with the same id."""
-    reused = (counted == 0) & (ids != 0) & (ids[:, :, None] == cached[:, None]).any(2)
+    is_cached = (ids[:, :, None] == past.segment_ids[:, None]).any(2)
+    reused = is_cached & (ids != 0) & (ids != past.last()[0])
     return require(
         ~reused,
         x,
