@@ -44,8 +44,28 @@ def dense(
 
 
 def norm(arch: Architecture) -> nn.Module:
-    kind = nn.RMSNorm if arch.rms_norm else nn.LayerNorm
-    return kind(epsilon=arch.conventions.norm_epsilon, dtype=arch.dtype)
+    if arch.conventions.norm_from_zero:
+        return _NormFromZero(arch)
+    return _plain_norm(arch, dtype=arch.dtype)
+
+
+def _plain_norm(arch: Architecture, **options: Any) -> nn.Module:
+    options["epsilon"] = arch.conventions.norm_epsilon
+    if arch.rms_norm:
+        return nn.RMSNorm(**options)
+    return nn.LayerNorm(use_bias=arch.conventions.norm_bias, **options)
+
+
+class _NormFromZero(nn.Module):
+    """The 1 is added here, in float32, since a scale in bfloat16 would lose digits by it."""
+
+    arch: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.zeros, x.shape[-1:], jnp.float32)
+        x = _plain_norm(self.arch, use_scale=False, dtype=jnp.float32)(x)
+        return (x * (1 + scale.astype(jnp.float32))).astype(self.arch.dtype)
 
 
 def fork(seeds: DropoutSeeds | None, index: int) -> DropoutSeeds | None:
@@ -118,6 +138,7 @@ class Block(nn.Module):
     arch: Architecture
     scheme: Scheme
     causal: bool
+    first: bool = False
 
     def setup(self) -> None:
         arch, sizes = self.arch, (self.arch.num_heads, self.arch.head_dim)
@@ -127,7 +148,13 @@ class Block(nn.Module):
             if self.positioning.has_params(*sizes)
             else {}
         )
-        self.self_attention, self.self_norm = Attention(arch), norm(arch)
+        self.self_attention = Attention(arch)
+        self.self_norm = (
+            norm(arch) if arch.conventions.first_norm or not self.first else jnp.asarray
+        )
+        self.self_out_norm, self.mlp_out_norm = (
+            norm(arch) if arch.conventions.sublayer_norms else jnp.asarray for _ in range(2)
+        )
         self.cross_attention, self.cross_norm = Attention(arch), norm(arch)
         self.mlp_in, self.mlp_out = dense(arch, arch.mlp_features), dense(arch, arch.features)
         self.mlp_linear, self.mlp_norm = dense(arch, arch.mlp_features), norm(arch)
@@ -149,10 +176,10 @@ class Block(nn.Module):
         arch, length = self.arch, x.shape[1]
         pre = arch.norm == "pre"
 
-        def enter(layer_norm: nn.Module, x: Hidden) -> Hidden:
+        def enter(layer_norm: Any, x: Hidden) -> Hidden:
             return layer_norm(x) if pre else x
 
-        def leave(layer_norm: nn.Module, x: Hidden, y: Hidden, site: int) -> Hidden:
+        def leave(layer_norm: Any, x: Hidden, y: Hidden, site: int) -> Hidden:
             x = sequence.split(x + drop(y, arch.dropout, fork(seeds, site)))
             return x if pre else layer_norm(x)
 
@@ -172,7 +199,7 @@ class Block(nn.Module):
             edges=places.edges,
             cache=cache,
         )
-        before, x = x, leave(self.self_norm, x, y, 1)
+        before, x = x, leave(self.self_norm, x, self.self_out_norm(y), 1)
 
         if source is not None:
             # The beams of a sentence are rows of x but share one source: make them its queries.
@@ -191,7 +218,7 @@ class Block(nn.Module):
             x = leave(self.cross_norm, x, y.reshape(x.shape), 3)
 
         y = self.mlp(enter(self.mlp_norm, before if arch.conventions.parallel_mlp else x))
-        return leave(self.mlp_norm, x, y, 4), cache
+        return leave(self.mlp_norm, x, self.mlp_out_norm(y), 4), cache
 
     def mlp(self, x: Hidden) -> Hidden:
         """The feed-forward layer, without its norm."""

@@ -11,11 +11,15 @@ class Conventions:
 
     Attributes:
         norm_epsilon: Is added to the variance in every norm.
+        norm_bias: Whether a LayerNorm has a bias.
+        norm_from_zero: Whether a norm multiplies by 1 + its scale, as in Gemma.
+        first_norm: False if the first layer's attention has no norm before it, as in ModernBERT.
+        sublayer_norms: Further norms of the outputs of self-attention and the feed-forward layer.
         qkv_bias, out_bias: Whether the projections before attention, and the one after it, have a
             bias. None follows the architecture's `biases`.
         head_dim: The width of a head, if it is not features / num_heads.
         scale_attention: Whether the products of queries and keys are divided by sqrt(head_dim).
-        scaled_terms: They are also divided by the root of this, as DeBERTa's three products are.
+        scaled_terms: They are also divided by the root of this, as in DeBERTa and Gemma.
         query_key_norm: A norm of each head's query and key, before any rotation.
         parallel_mlp: Whether the feed-forward layer reads the layer's input, and not attention's
             output.
@@ -29,6 +33,7 @@ class Conventions:
         output_transform: A projection, the activation and a norm before the logits.
         scale_output: Whether the logits are divided by sqrt(features).
         output_bias: Whether the logits have a bias.
+        logit_cap: If given, each logit becomes cap * tanh(logit / cap).
 
     >>> from relpos_jax import RoPE, models
     >>> models.Architecture(100, RoPE(), Conventions(head_dim=128), features=256).head_dim
@@ -37,6 +42,10 @@ class Conventions:
 
     # In a layer.
     norm_epsilon: float = 1e-6
+    norm_bias: bool = True
+    norm_from_zero: bool = False
+    first_norm: bool = True
+    sublayer_norms: bool = False
     qkv_bias: bool | None = None
     out_bias: bool | None = None
     head_dim: int | None = None
@@ -58,6 +67,7 @@ class Conventions:
     output_transform: bool = False
     scale_output: bool = False
     output_bias: bool = False
+    logit_cap: float | None = None
 
     def __post_init__(self) -> None:
         checks.above("norm_epsilon", self.norm_epsilon, 0)
@@ -67,4 +77,6 @@ class Conventions:
         for name in ("head_dim", "embedding_features"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 1)
+        if self.logit_cap is not None:
+            checks.above("logit_cap", self.logit_cap, 0)
         checks.flags(self, *(f.name for f in dataclasses.fields(self) if f.type is bool))

@@ -79,4 +79,6 @@ class Embedding(nn.Module):
         logits = product(f"{rows}f,vf->{rows}v", x, self.output_table, arch.dtype, None)
         if conventions.output_bias:
             logits = logits + self.output_bias
+        if cap := conventions.logit_cap:
+            logits = cap * jnp.tanh(logits / cap)
         return logits.reshape(*hidden.shape[:-1], -1)

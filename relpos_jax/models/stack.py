@@ -121,7 +121,9 @@ class Stack(nn.Module):
         self.shared = self._optional_param("position", shared.init, arch.num_heads, arch.head_dim)
         self.absolute = self._optional_param("absolute", parts.init_embedding, arch.features)
         layer = nn.remat(Block) if arch.remat else Block
-        self.layer = [layer(arch, parts.for_layer(i), self.causal) for i in range(arch.num_layers)]
+        self.layer = [
+            layer(arch, parts.for_layer(i), self.causal, i == 0) for i in range(arch.num_layers)
+        ]
         self.embedding_norm, self.final_norm = block.norm(arch), block.norm(arch)
         if arch.conventions.convolution_width:
             if self.causal:

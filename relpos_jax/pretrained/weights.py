@@ -47,7 +47,7 @@ class Parameter:
         elif "_attention/" in self.path:
             shape = [math.prod(shape)]
         shape[0] += self.stored.unused_rows
-        shape[-1] *= 1 if self.stored.third is None else 3
+        shape[-1] *= 1 if self.stored.piece is None else self.stored.pieces
         return tuple(shape[::-1] if self._transposed else shape)
 
     def fill(self, arrays: Arrays, dtype: str) -> np.ndarray:
@@ -68,9 +68,9 @@ class Parameter:
         """Returns a view of this parameter's numbers in their stored array, to read or write."""
         x = x.reshape(self.stored_shape)[self.stored.unused_rows :]
         x = x.T if self._transposed else x
-        if self.stored.third is not None:
+        if self.stored.piece is not None:
             groups = self.shape[-2] if self.stored.by_head else 1
-            x = x.reshape(*x.shape[:-1], groups, 3, -1)[..., self.stored.third, :]
+            x = x.reshape(*x.shape[:-1], groups, self.stored.pieces, -1)[..., self.stored.piece, :]
         return x
 
 

@@ -126,7 +126,8 @@ def _description(model: Values) -> Values:
     """model.json, which describes the model that a run started from."""
     arch = model["architecture"]
     position = _position(model, arch["position"])
-    conventions = {"logits": True} | arch["conventions"]
+    added: Values = {"logits": True, "norm_bias": True, "first_norm": True, "logit_cap": None}
+    conventions = added | {"norm_from_zero": False, "sublayer_norms": False} | arch["conventions"]
     flags = {name: conventions.pop(name) for name in _MODEL_FLAGS}
     return model | {
         "architecture": arch | flags | {"position": position, "conventions": conventions},

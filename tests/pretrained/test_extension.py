@@ -25,15 +25,23 @@ def test_every_rope_changes_and_nothing_else(folders):
         assert extended.params is model.params and extended.tokenizer is model.tokenizer
 
 
-def test_yarn_is_what_a_config_would_ask_for(folders, tmp_path, caplog):
+def test_yarn_is_what_a_config_would_ask_for(folders, tmp_path):
     model = pretrained.load(folders("gpt_neox"))
     scaled = pretrained.load(
         tiny.write(tmp_path, "gpt_neox", rope_scaling={"type": "yarn", "factor": 4})
     )
     assert pretrained.extend(model, scaling="yarn", factor=4).arch == scaled.arch
-    assert not caplog.messages
     assert pretrained.extend(scaled, scaling="none").arch.position.factor == 1
-    assert "replaces the model's own scaling, 'yarn' by 4" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"factor": 2}, {"scaling": "yarn", "factor": 2}])
+def test_a_scaling_in_any_layer_is_not_replaced(tmp_path, options):
+    scaling = {"rope_type": "linear", "factor": 8}
+    model = pretrained.load(tiny.write(tmp_path, "gemma3_text", rope_scaling=scaling))
+    with pytest.raises(InputError, match="a scaling of its own, 'linear' by 8"):
+        pretrained.extend(model, **options)
+    layers = pretrained.extend(model, clip=9).arch.position.schemes
+    assert [(x.parts[0].factor, x.parts[0].clip) for x in layers] == [(1, 9), (8, 9)]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ logits = jax.jit(pretrained.Model.logits)
     ("family", "options", "message"),
     [
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "short_factor is None"),
         ("llama", {"rope_parameters": {"full_attention": YARN}}, "one set for all layers"),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor is None"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
@@ -39,11 +39,12 @@ logits = jax.jit(pretrained.Model.logits)
         ("llama", {"is_causal": False}, "is_causal is False"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
         ("llama", {"attention_bias": True}, r"missing: layers\.0\.self_attn\.k_proj\.bias"),
-        ("qwen2", {"rope_scaling": YARN | {"truncate": False}}, "truncate is False"),
-        ("qwen2", {"rope_scaling": YARN | {"attention_factor": 1.0}}, "attention_factor is 1.0"),
-        ("qwen2", {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 1}}, "mscale"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_window in use is None"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0"),
+        ("gemma3_text", {"rope_parameters": YARN}, "key of rope_parameters is 'rope_type'"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("modernbert", {"classifier_activation": "silu"}, "classifier_activation is 'silu'"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers is .* 2 layers"),
         ("bloom", {"apply_residual_connection_post_layernorm": True}, "post_layernorm is True"),
         ("bloom", {"pretraining_tp": 2, "slow_but_exact": True}, "slow_but_exact is True"),
@@ -65,7 +66,7 @@ def test_what_would_change_the_maths_is_refused_by_name(
         pretrained.load(tmp_path)
 
 
-@pytest.mark.parametrize("family", [*CAUSAL, "deberta-v2"])
+@pytest.mark.parametrize("family", [*CAUSAL, "deberta-v2", "gemma2", "gemma3_text", "modernbert"])
 def test_a_run_can_store_all_but_the_weights(folders, tmp_path, family):
     model = pretrained.load(folders(family))
     description.write(model, epath.Path(tmp_path))
@@ -133,7 +134,7 @@ def test_a_shift_of_all_tokens_changes_nothing(folders, tmp_path, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen2", "smollm3", "gpt_neox", "bloom"])
+@pytest.mark.parametrize("family", ["gemma3_text", "smollm3", "gpt_neox", "bloom"])
 def test_fine_tuning_lowers_the_loss_and_the_run_opens(folders, tmp_path, family):
     changes = {"pretrained.fade_steps": 0, "optimizer.learning_rate": 0.02, "train.steps": 4}
     config = configure(tmp_path, folders(family), **changes, **{"position.scheme": "none"})

@@ -101,7 +101,7 @@ def test_gradients(torch, transformers, folders, family):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, expected)
 
 
-@pytest.mark.parametrize("family", ["opt", "bart", "qwen2", "bloom"])
+@pytest.mark.parametrize("family", ["opt", "bart", "gemma3_text", "bloom"])
 def test_greedy_decoding(torch, transformers, folders, family):
     model = pretrained.load(folders(family))
     peer, ids = open_peer(transformers, model, folders(family)), np.arange(10, 24).reshape(2, 7)
@@ -134,6 +134,25 @@ OPTIONS = {
         head_dim=16,
         layer_types=["sliding_attention", "full_attention"],
         rope_parameters=dict(YARN, rope_theta=20.0, beta_fast=2.0, beta_slow=0.5),
+    ),
+    "llama, yarn": dict(
+        head_dim=16,
+        rope_parameters=dict(YARN, rope_theta=9.0, truncate=False, mscale=3.0, mscale_all_dim=0.5),
+    ),
+    "gemma2": dict(UNTIED, attention_bias=True, attn_logit_softcapping=None, rope_theta=30.0),
+    "gemma3_text": dict(
+        rope_theta=90.0,
+        rope_local_base_freq=7.0,
+        rope_scaling=dict(YARN, attention_factor=1.5),
+        final_logit_softcapping=2.0,
+    ),
+    "modernbert": dict(
+        dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True),
+        **UNTIED,
+        decoder_bias=False,
+        global_rope_theta=90.0,
+        local_rope_theta=7.0,
+        rope_scaling=dict(rope_type="linear", factor=3.0),
     ),
     "qwen2, no window": dict(use_sliding_window=False),
     "qwen3": dict(
@@ -179,10 +198,22 @@ def test_other_options_as_transformers_saves_them(torch, transformers, tmp_path,
     assert not (tmp_path / "model.safetensors").exists()
     model = pretrained.load(tmp_path)
     compare_at_random(torch, model, peer)
-    if isinstance(model.arch.position, RoPE):  # Its options have older spellings too.
+    if isinstance(model.arch.position.parts[0], RoPE):  # Its options have older spellings too.
         as_typed = {"model_type": family, **sizes, **OPTIONS[case]}
         (tmp_path / "config.json").write_text(json.dumps(as_typed))
         assert pretrained.load(tmp_path).arch.position == model.arch.position
+
+
+def test_longrope_has_its_short_factors_until_it_is_extended(torch, transformers, tmp_path):
+    scaling = dict(rope_type="longrope", short_factor=[1.5, 2.0], long_factor=[3.0, 9.0])
+    for length, long in [(20, False), (19, True)]:
+        own = scaling | {"original_max_position_embeddings": length}
+        model = pretrained.load(
+            folder := tiny.write(tmp_path / str(long), "llama", rope_scaling=own)
+        )
+        assert model.length_limit == length
+        model = pretrained.extend(model, long=True) if long else model
+        compare_at_random(torch, model, open_peer(transformers, model, folder))
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
@@ -222,6 +253,20 @@ def test_published_models(torch, transformers, name):
     pairs = theirs(TEXTS, TEXTS[::-1])
     assert ids == pairs.input_ids
     assert types == pairs.get("token_type_ids", [[0] * len(row) for row in ids])
+    compare(torch, model, open_peer(transformers, model, name), ids, types, 1e-3)
+
+
+@pytest.mark.optimised
+def test_modernbert_beyond_its_window(torch, transformers):
+    with hub.needed():
+        model = pretrained.load(name := "answerdotai/ModernBERT-base")
+    texts, theirs = [" ".join(3 * TEXTS)] * 2, transformers.AutoTokenizer.from_pretrained(name)
+    ids, types = model.tokenizer.frame(texts, TEXTS[:1] * 2)
+    assert ids == theirs(texts, TEXTS[:1] * 2).input_ids and len(ids[0]) > 100
+    assert (model.tokenizer.pad, model.tokenizer.mask) == (
+        theirs.pad_token_id,
+        theirs.mask_token_id,
+    )
     compare(torch, model, open_peer(transformers, model, name), ids, types, 1e-3)
 
 

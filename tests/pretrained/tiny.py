@@ -18,12 +18,16 @@ VOCAB = 264
 _BERT = dict(hidden_size=16, num_attention_heads=2, num_hidden_layers=2, intermediate_size=24)
 _BART = dict(layers=2, attention_heads=2, ffn_dim=24)
 _LLAMA = dict(_BERT, num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=64)
+_GEMMA = dict(_LLAMA, head_dim=6, query_pre_attn_scalar=3, sliding_window=5)
 CONFIGS = {
     "llama": _LLAMA,
     "mistral": dict(_LLAMA, sliding_window=5),
     "qwen2": dict(_LLAMA, use_sliding_window=True, sliding_window=5, max_window_layers=1),
     "qwen3": dict(_LLAMA, head_dim=6),
     "smollm3": dict(_LLAMA, no_rope_layer_interval=2, pad_token_id=0),
+    "gemma2": dict(_GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    "gemma3_text": dict(_GEMMA, sliding_window_pattern=2),
+    "modernbert": dict(_BERT, max_position_embeddings=64, local_attention=6, pad_token_id=2),
     "gpt_neox": dict(_BERT, max_position_embeddings=64, rotary_pct=0.5),
     "bloom": dict(hidden_size=16, n_head=2, n_layer=2),
     "deberta-v2": dict(
@@ -85,7 +89,9 @@ def write(folder, family, **options):
             name, x = "encoder.rel_embeddings.weight", x.reshape(len(x), -1)
         elif name.endswith("conv.conv.weight"):
             x = x.reshape(len(x), len(x), -1)
-        head = name.startswith(("cls.", "lm_head.", "embed_out.", "final_logits"))
+        head = name.startswith(
+            ("cls.", "lm_head.", "embed_out.", "final_logits", "head.", "decoder.bias")
+        )
         arrays[name if head else own.prefix + name] = x
     save_file(arrays, folder / "model.safetensors")
 

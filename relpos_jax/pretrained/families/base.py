@@ -49,8 +49,9 @@ class Stored:
     """Of several, joined by "|", the first that is there."""
     inputs_first: bool = False
     """A matrix [inputs, outputs], and not [outputs, inputs]."""
-    third: int | None = None
-    """The part of a projection that makes queries, keys and values at once."""
+    piece: int | None = None
+    """The part of a projection that makes several things at once, such as q, k and v."""
+    pieces: int = 3
     by_head: bool = False
     """Whether that projection makes all three for one head, and then for the next."""
     unused_rows: int = 0
@@ -115,4 +116,4 @@ def attention(ours: str, stored: str, projections: str) -> dict[str, str]:
 def packed(stored: str, **layout: Any) -> dict[str, Stored]:
     """Returns the weight map of one projection that makes queries, keys and values."""
     thirds = enumerate(("query", "key", "value"))
-    return {f"self_attention/{name}": Stored(stored, third=i, **layout) for i, name in thirds}
+    return {f"self_attention/{name}": Stored(stored, piece=i, **layout) for i, name in thirds}

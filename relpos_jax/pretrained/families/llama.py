@@ -1,7 +1,7 @@
 """Llama (Touvron et al. 2023), and the families that differ from it in a few details."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from relpos_jax.errors import InputError, checks
@@ -10,21 +10,18 @@ from relpos_jax.pretrained.families import rotation
 from relpos_jax.pretrained.families.base import Config, Family, attention, layers
 from relpos_jax.schemes import NoPE, PerLayer, Scheme, Window
 
-_SLIDING = "sliding_attention"
 
-
-def _architecture(
-    config: Config, position: Scheme, biases: bool = False, **conventions: Any
+def architecture(
+    config: Config, scheme: Scheme, biases: bool = False, **conventions: Any
 ) -> Architecture:
     config.require(is_causal=True)
     return Architecture(
         config.size("vocab_size"),
-        position,
+        scheme,
         Conventions(
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             head_dim=config.get("head_dim"),
-            scale_embedding=False,
-            **conventions,
+            **{"scale_embedding": False, **conventions},
         ),
         features=config.size("hidden_size"),
         num_heads=config.size("num_attention_heads"),
@@ -44,7 +41,7 @@ def _rope(config: Config) -> Scheme:
     return rotation.read(config, config.get("rope_theta") or config["default_theta"])
 
 
-def _attention_biases(config: Config) -> dict[str, Any]:
+def attention_biases(config: Config) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "out_bias"), config.get("attention_bias", False))
 
 
@@ -56,21 +53,25 @@ def _by_layer(config: Config, key: str, default: Callable[[int], Any]) -> list[A
     return values[:count]
 
 
-def _position(
+def position(
     config: Config,
     window: int | None,
     slides: Callable[[int], bool],
     turns: Callable[[int], bool] = lambda layer: True,
+    ropes: Mapping[str, Scheme] | None = None,
 ) -> Scheme:
-    """`slides` says which layers have the window, unless the config has layer_types."""
-    rope, schemes = _rope(config), []
+    """`slides` says which layers have the window, unless the config has layer_types.
+
+    `ropes` has the RoPE of each type of layer, if they differ.
+    """
+    ropes, schemes = ropes or dict.fromkeys(rotation.LAYER_TYPES, _rope(config)), []
     kinds = _by_layer(
-        config, "layer_types", lambda i: _SLIDING if window and slides(i) else "full_attention"
+        config, "layer_types", lambda i: rotation.SLIDING if window and slides(i) else rotation.FULL
     )
     for i, kind in enumerate(kinds):
-        checks.choice("an entry of layer_types", kind, ("full_attention", _SLIDING))
-        scheme: Scheme = rope if turns(i) else NoPE()
-        if kind == _SLIDING:
+        checks.choice("an entry of layer_types", kind, rotation.LAYER_TYPES)
+        scheme = ropes[kind] if turns(i) else NoPE()
+        if kind == rotation.SLIDING:
             checks.integer("the sliding_window in use", window, 1)
             scheme = scheme + Window(window or 0) if turns(i) else Window(window or 0)
         schemes.append(scheme)
@@ -80,39 +81,39 @@ def _position(
 def _llama(config: Config) -> Architecture:
     rope = _rope(config)
     biases = config.get("mlp_bias", False)
-    return _architecture(config, rope, biases=biases, **_attention_biases(config))
+    return architecture(config, rope, biases=biases, **attention_biases(config))
 
 
 def _mistral(config: Config) -> Architecture:
-    return _architecture(config, _position(config, config["sliding_window"], lambda layer: True))
+    return architecture(config, position(config, config["sliding_window"], lambda layer: True))
 
 
 def _qwen_position(config: Config) -> Scheme:
     window = config["sliding_window"] if config.get("use_sliding_window") else None
-    return _position(config, window, lambda layer: layer >= config.get("max_window_layers", 28))
+    return position(config, window, lambda layer: layer >= config.get("max_window_layers", 28))
 
 
 def _qwen2(config: Config) -> Architecture:
-    return _architecture(config, _qwen_position(config), qkv_bias=True)
+    return architecture(config, _qwen_position(config), qkv_bias=True)
 
 
 def _qwen3(config: Config) -> Architecture:
-    position = _qwen_position(config)
-    return _architecture(config, position, query_key_norm=True, **_attention_biases(config))
+    scheme = _qwen_position(config)
+    return architecture(config, scheme, query_key_norm=True, **attention_biases(config))
 
 
 def _smollm3(config: Config) -> Architecture:
     interval = config.size("no_rope_layer_interval")
     # Despite its name, 1 in this list means RoPE.
     turns = _by_layer(config, "no_rope_layers", lambda layer: (layer + 1) % interval)
-    position = _position(
+    scheme = position(
         config,
         config.get("sliding_window"),
         slides=lambda layer: bool(config.get("use_sliding_window")) and not turns[layer],
         turns=lambda layer: bool(turns[layer]),
     )
     biases = config.get("mlp_bias", False)
-    return _architecture(config, position, biases=biases, **_attention_biases(config))
+    return architecture(config, scheme, biases=biases, **attention_biases(config))
 
 
 _LAYER = {
@@ -143,10 +144,8 @@ LLAMA = Family(
 )
 
 
-def _like_llama(architecture: Callable[[Config], Architecture], **defaults: Any) -> Family:
-    return dataclasses.replace(
-        LLAMA, architecture=architecture, defaults={**LLAMA.defaults, **defaults}
-    )
+def _like_llama(reader: Callable[[Config], Architecture], **defaults: Any) -> Family:
+    return dataclasses.replace(LLAMA, architecture=reader, defaults={**LLAMA.defaults, **defaults})
 
 
 MISTRAL = _like_llama(_mistral, num_key_value_heads=8, sliding_window=4096)

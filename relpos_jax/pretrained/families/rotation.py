@@ -7,8 +7,10 @@ from relpos_jax.errors import InputError, checks
 from relpos_jax.pretrained.families.base import Config
 from relpos_jax.schemes import RoPE
 
-# "dynamic" and "longrope" turn a token by the length of its batch, which no cache can follow.
-_TYPES = ("default", "linear", "yarn", "llama3", "proportional")
+FULL, SLIDING = LAYER_TYPES = ("full_attention", "sliding_attention")
+
+# "dynamic" turns a token by the length of its batch, which no cache can follow.
+_TYPES = ("default", "linear", "yarn", "llama3", "proportional", "longrope")
 
 
 def read(config: Config, base: float, fraction: float | None = None) -> RoPE:
@@ -30,6 +32,22 @@ def read(config: Config, base: float, fraction: float | None = None) -> RoPE:
         return _rope(config, Config(given), base, fraction)
     except InputError as error:
         raise InputError(f"in its RoPE ({key}), {error}") from None
+
+
+def of_layer_type(config: Config, kind: str, key: str, base: float, scaled: bool = True) -> RoPE:
+    """For a family with a RoPE for each type of layer.
+
+    In the old spelling, this type's base is under `key`, and rope_scaling is for it if `scaled`.
+    """
+    by_type = config.get("rope_parameters") or {}
+    for name in by_type:
+        checks.choice("a key of rope_parameters", name, LAYER_TYPES)
+    own = {
+        "rope_parameters": by_type.get(kind),
+        "rope_theta": config.get(key),
+        "rope_scaling": config.get("rope_scaling") if scaled else None,
+    }
+    return read(Config(config | own), config.get(key) or base)
 
 
 def _rope(config: Config, given: Config, base: float, fraction: float | None) -> RoPE:
@@ -54,21 +72,25 @@ def _rope(config: Config, given: Config, base: float, fraction: float | None) ->
         options["train_length"] = Config({name: longest} | given | config).size(name)
     if kind == "llama3":
         options |= {name: given.get(name) for name in ("low_freq_factor", "high_freq_factor")}
-    if kind == "yarn":
+    if kind in ("yarn", "longrope"):
         options["factor"] = options["factor"] or longest / options["train_length"]
-        options |= {name: given[name] for name in ("beta_fast", "beta_slow") if given.get(name)}
-    rope = RoPE(**options)
+        options["attention_factor"] = given.get("attention_factor")
+    if kind == "longrope":
+        options |= {name: given.get(name) for name in ("short_factor", "long_factor")}
     if kind == "yarn":
-        _check_yarn(given, rope.factor)
-    return rope
+        options |= {name: given[name] for name in ("beta_fast", "beta_slow") if given.get(name)}
+        options["truncate"] = given.get("truncate", True)
+        if options["attention_factor"] is None:
+            options["attention_factor"] = _ratio_of_mscales(given, options["factor"])
+    return RoPE(**options)
 
 
-def _check_yarn(given: Config, factor: float) -> None:
-    """Refuses any other ramp or temperature than the paper's."""
-    if not given.get("truncate", True):
-        raise InputError(f"truncate is {given['truncate']!r}, and only True is supported.")
-    if given.get("attention_factor") is not None:
-        if not math.isclose(given["attention_factor"], usual := 1 + 0.1 * math.log(factor)):
-            given.require(attention_factor=usual)
-    elif given.get("mscale") and given.get("mscale_all_dim"):
-        raise InputError("mscale and mscale_all_dim are set, which is not supported.")
+def _ratio_of_mscales(given: Config, factor: float) -> float | None:
+    """DeepSeek's way to state YaRN's attention factor. One of the two alone counts for nothing."""
+    scales = {name: given.get(name) for name in ("mscale", "mscale_all_dim")}
+    if not all(scales.values()):
+        return None
+    for name, value in {**scales, "factor": factor}.items():
+        checks.above(name, value, 0)
+    above, below = (1 + 0.1 * given[name] * math.log(factor) for name in scales)
+    return above / below
