@@ -52,9 +52,9 @@ def check_scheme(
     with _property(scheme, "a model can be built"):
         whole = scheme if any(part.stands_alone for part in scheme.parts) else scheme + NoPE()
         arch = Architecture(_VOCABULARY, whole, num_layers=depth, implementation="dense", **sizes)
-        is_causal = any(part.needs_causal for part in scheme.parts)
-        trials = [_Trial(kind, arch) for kind in ([Decoder] if is_causal else [Decoder, Encoder])]
-    decoder = trials[0]
+        trials = [decoder := _Trial(Decoder, arch)]
+        if not any(part.needs_causal for part in scheme.parts):
+            trials.append(_Trial(Encoder, arch))
     length = min(length, scheme.length_limit or length)
 
     with _property(scheme, "cached equals full"):

@@ -123,7 +123,7 @@ def attention(
     if sequence_axis is not None:
         others = {"cache": cache, "return_weights": return_weights or None}
         arguments.check_sequence_axis(sequence_axis, q, k, by_pair | others)
-    by_pair["seeds"] = seeds and seeds.by_head(1 if broadcast_dropout else heads)
+    by_pair["seeds"] = None if seeds is None else seeds.by_head(1 if broadcast_dropout else heads)
     attend = functools.partial(
         _attend,
         scheme=scheme,

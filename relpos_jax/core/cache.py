@@ -101,6 +101,5 @@ class Cache(struct.PyTreeNode):
     def side(self) -> Side:
         """All the keys that it has room for. Those not yet written are padding."""
         slots = jnp.arange(self.capacity, dtype=jnp.int32)
-        return Side(
-            self.keys, self.positions, slots, self.segment_ids, **{"derived": {}} | self.kept
-        )
+        kept: dict[str, Any] = {"derived": {}, **self.kept}
+        return Side(self.keys, self.positions, slots, self.segment_ids, **kept)

@@ -33,8 +33,8 @@ def with_defaults(
     elif keys.positions is None:
         keys = keys.replace(positions=counting.count_earlier(keys.segment_ids))
         if queries.positions is None and queries.segment_ids is not None:
-            at = positions.query_positions(queries.segment_ids, keys.segment_ids, causal)
-            queries = queries.replace(positions=at)
+            own = positions.query_positions(queries.segment_ids, keys.segment_ids, causal)
+            queries = queries.replace(positions=own)
     queries = _last_of(keys, queries)
 
     if cache is not None:

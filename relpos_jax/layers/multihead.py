@@ -146,7 +146,8 @@ def attend(
         q, keywords = places.with_positions(q, k.shape[1], keywords, call.same)
 
     def under(causal: bool) -> Any:
-        return positioning.attend(params, q, k, v, **keywords | {"causal": causal}, **options)
+        ordered: dict[str, Any] = keywords | {"causal": causal}
+        return positioning.attend(params, q, k, v, **ordered, **options)
 
     # Flax says "causal" by a mask in training, and by `decode` afterwards. A scheme with a causal
     # form of its own, such as T5's, must take that form in both.
