@@ -81,7 +81,7 @@ def test_a_window_on_a_grid_is_a_neighbourhood():
         (rp.GridShaw(8, 4), 17, {}, "17 tokens do not fill a grid of width 4"),
         (rp.CoPE() + rp.RoPE(), 17, {}, r"has CoPE\(.*only in causal attention"),
         (
-            rp.AxialRoPE(),
+            rp.GridShaw(),
             17,
             {"kv_positions": np.zeros((1, 17, 2))},
             "real numbers on several axes",
