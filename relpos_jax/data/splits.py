@@ -11,27 +11,30 @@ from relpos_jax.errors import InputError, checks
 FIELDS = {"corpus": "files", **dict.fromkeys(SPLITS, ""), "encoding": "utf-8"}
 """What the `data` section of a task that reads files begins with."""
 
+PREFIXES = {"valid": "valid_", "test": ""}
+"""How the entries of results.json begin, for each split that is scored."""
 
-def locate(
-    data: ConfigDict, named: Mapping[str, Sequence[str]], *, scoring: bool = False
-) -> list[str]:
-    """Returns the training, validation and test files; "" for one that the user has left unset.
 
-    `named` gives the three files of each data set that `data.corpus` may name besides "files".
-    In `scoring`, a file of the user's takes the place of the data set's.
+def locate(data: ConfigDict, named: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Returns each split's file; "" for one that the user has left unset.
+
+    `named` gives the files of each data set that `data.corpus` may name besides "files". A file of
+    the user's takes the place of the data set's.
     """
-    check(data, ["files", *named], scoring=scoring)
+    checks.choice("data.corpus", data.corpus, ["files", *named])
     if data.corpus == "files":
-        return [data[split] for split in SPLITS]
+        return {split: data[split] for split in SPLITS}
     train, *valid, test = map(str, downloads.locate(data.corpus, named[data.corpus]))
-    return [data.train or train, data.valid or "".join(valid), data.test or test]
+    return {
+        split: data[split] or x
+        for split, x in zip(SPLITS, (train, "".join(valid), test), strict=True)
+    }
 
 
-def check(data: ConfigDict, corpora: Collection[str], *, scoring: bool = False) -> None:
-    """Refuses an unknown `data.corpus`, and files that a named one would ignore."""
-    checks.choice("data.corpus", data.corpus, corpora)
+def refuse_files(data: ConfigDict, named: Collection[str]) -> None:
+    """A run on one of the `named` data sets is trained and scored on its own splits."""
     for split in SPLITS:
-        if data[split] and data.corpus != "files" and not scoring:
+        if data[split] and data.corpus in named:
             raise InputError(
                 f"data.{split} is {data[split]!r}, but the corpus {data.corpus} has its own "
                 "splits. Set data.corpus=files to read your files."

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import importlib
 import logging
+import pkgutil
 import runpy
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -66,6 +67,16 @@ def check(name: str) -> None:
             f"The run names the code {name}, and importing that would execute it. {_CONSENT}. "
             "Or import its module first, or name it in the file of --config."
         )
+
+
+def resolve(name: str, what: str) -> Any:
+    """Imports a task or a problem, given as `package.module:attribute`."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot import the {what} {name!r}: {error}. Is its module on PYTHONPATH?"
+        ) from error
 
 
 def load(record: Mapping[str, Any], *, with_data: bool = False) -> None:

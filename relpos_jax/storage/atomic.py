@@ -1,8 +1,11 @@
 """Writing a file so that it is never seen half written."""
 
+import io
 import os
 import uuid
+from typing import Any
 
+import numpy as np
 from etils import epath
 
 from relpos_jax.storage import paths, remote
@@ -23,3 +26,8 @@ def write(path: epath.Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_arrays(path: epath.Path, **arrays: Any) -> None:
+    np.savez(file := io.BytesIO(), **arrays)
+    write(path, file.getvalue())

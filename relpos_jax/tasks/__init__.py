@@ -1,7 +1,5 @@
 """The table of tasks. A task's module is imported only when a config names it."""
 
-import pkgutil
-
 from flax import traverse_util
 from ml_collections import ConfigDict
 
@@ -25,12 +23,7 @@ def find(name: str) -> type[Task]:
         raise InputError(
             f"Unknown task {name!r}. Use one of {', '.join(TASKS)}, or package.module:Class."
         )
-    try:
-        found = pkgutil.resolve_name(TASKS.get(name, name))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot import the task {name!r}: {error}. Is its module on PYTHONPATH?"
-        ) from error
+    found = code.resolve(TASKS.get(name, name), "task")
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"The task {name!r} must be a subclass of relpos_jax.tasks.base.Task.")
     return found

@@ -1,62 +1,62 @@
-"""Greedy decoding of whole splits, in one shape."""
+"""Greedy decoding of whole splits, in a few shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tqdm
+from ml_collections import ConfigDict
 
 from relpos_jax import models
 from relpos_jax.data import layouts
 from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.words import UNKNOWN, Words
 from relpos_jax.errors import RunError
-from relpos_jax.tasks.algorithmic import examples
+from relpos_jax.tasks.algorithmic import examples, problems
 from relpos_jax.tasks.algorithmic.outputs import Output
-from relpos_jax.tasks.algorithmic.preparation import END, SEPARATOR, Split
+from relpos_jax.tasks.algorithmic.preparation import END, SEPARATOR, Prepared, Split
 from relpos_jax.tasks.base import Parallel, Params
 
 
 class Greedy:
-    """Has room for the longest prompt and the longest target of `splits`."""
+    """Decodes some splits in one shape. Refuses at once a model whose positions are too few."""
 
     def __init__(
-        self, model: models.Decoder, words: Words, splits: Sequence[Split], scratchpad: bool
+        self, model: models.Decoder, words: Words, splits: dict[str, Split], config: ConfigDict
     ) -> None:
-        self._model, self._words = model, words
-        fields = [self._fields(split) for split in splits]
-        self._widths = {
-            x: max(int(of_split[x].lengths.max()) for of_split in fields) for x in fields[0]
-        }
-        longest = max(int(_after_prompts(split, split.ids).lengths.max()) for split in splits)
+        self._model, self._words, self._splits = model, words, splits
+        fields = list(map(self._fields, splits.values()))
+        widths = {x: max(int(of_split[x].lengths.max()) for of_split in fields) for x in fields[0]}
+        rows = min(config.evaluation.rows, max(len(split.lines) for split in splits.values()))
+        self._shape = layouts.Shape(rows, widths)
+        longest = max(int(_after_prompts(x, x.ids).lengths.max()) for x in splits.values())
         # An answer that runs on is wrong, but a scratchpad that does may still end rightly.
-        self._limit = longest + longest // 4 * scratchpad
-        model.arch.position.check_length(self._positions_needed(splits))
+        self._limit = longest + longest // 4 * bool(config.data.scratchpad)
+        model.arch.position.check_length(self._positions_needed())
 
-    def __call__(self, params: Params, parallel: Parallel, split: Split, rows: int) -> list[Output]:
-        """Returns the outputs from the shortest length up."""
-        fields, shape = self._fields(split), layouts.Shape(rows, self._widths)
-        targets = _after_prompts(split, split.ids)
-        # A batch of like lengths stops early.
-        order, outputs = np.argsort(split.lengths, kind="stable"), []
-        for start in tqdm.trange(0, len(order), rows, desc="decoding", leave=False, disable=None):
-            members = order[start : start + rows]
-            written = parallel(self._generate)(params, shape.fill(fields, members[:, None]))
-            for index, ids in zip(members, written, strict=False):
-                prompt, mark, target = split.lines[index].partition(examples.SEPARATOR)
-                target, output = target.strip(), self._spell(self._kept(ids, targets[index]))
-                correct = examples.is_correct(output, target)
-                outputs.append(Output(split.lengths[index], correct, prompt + mark, target, output))
-        return outputs
+    def __call__(self, params: Params, parallel: Parallel) -> Iterator[tuple[str, Output]]:
+        """Yields each output with its split's name, from the shortest length up."""
+        rows = self._shape.rows
+        for name, split in self._splits.items():
+            fields, targets = self._fields(split), _after_prompts(split, split.ids)
+            order = np.argsort(split.lengths, kind="stable")  # A batch of like lengths stops early.
+            for start in tqdm.trange(0, len(order), rows, desc=name, leave=False, disable=None):
+                members = order[start : start + rows]
+                batch = self._shape.fill(fields, members[:, None])
+                for i, ids in zip(members, parallel(self._generate)(params, batch), strict=False):
+                    prompt, mark, target = split.lines[i].partition(examples.SEPARATOR)
+                    target, output = target.strip(), self._spell(self._kept(ids, targets[i]))
+                    correct = examples.is_correct(output, target)
+                    yield name, Output(split.lengths[i], correct, prompt + mark, target, output)
 
     def _fields(self, split: Split) -> dict[str, Ragged]:
         """What `_generate` is given."""
         return {"ids": _prompts(split, split.ids)}
 
-    def _positions_needed(self, splits: Sequence[Split]) -> int:
-        return self._widths["ids"] + self._limit - 1
+    def _positions_needed(self) -> int:
+        return self._shape.widths["ids"] + self._limit - 1
 
     def _generate(self, params: Params, batch: Any) -> jax.Array:
         """Returns the tokens that follow each prompt, with -1 where the logits are NaN."""
@@ -88,8 +88,8 @@ class AtGivenPositions(Greedy):
             "later_positions": _after_prompts(split, split.positions),
         }
 
-    def _positions_needed(self, splits: Sequence[Split]) -> int:
-        return max(split.positions_needed for split in splits)
+    def _positions_needed(self) -> int:
+        return max(split.positions_needed for split in self._splits.values())
 
     def _generate(self, params: Params, batch: Any) -> jax.Array:
         def step(tokens: models.Tokens, past: Any) -> Any:
@@ -121,8 +121,8 @@ class UntilFirstError(Greedy):
     def _fields(self, split: Split) -> dict[str, Ragged]:
         return split.fields
 
-    def _positions_needed(self, splits: Sequence[Split]) -> int:
-        return max(split.positions_needed for split in splits)
+    def _positions_needed(self) -> int:
+        return max(split.positions_needed for split in self._splits.values())
 
     def _generate(self, params: Params, batch: Any) -> jax.Array:
         read = {name: x[:, :-1] for name, x in batch.items()}
@@ -135,6 +135,18 @@ class UntilFirstError(Greedy):
     def _kept(self, written: np.ndarray, target: np.ndarray) -> np.ndarray:
         wrong = np.flatnonzero(written[: len(target)] != target)
         return written[: wrong[0] + 1 if len(wrong) else len(target)]
+
+
+def decoders(model: models.Decoder, data: Prepared, config: ConfigDict) -> list[Greedy]:
+    """Chosen lengths lie far apart, so each gets a shape of its own. The others share one."""
+    shared = {name: split for name, split in data.splits.items() if name != "train"}
+    chosen = config.data.test_lengths
+    apart = {x: shared.pop(x) for x in list(shared) if chosen and x not in problems.AT_SEEN_LENGTHS}
+    groups = [shared, *({name: x.at(length) for name, x in apart.items()} for length in chosen)]
+    kind = AtGivenPositions if data.has_positions else Greedy
+    if config.evaluation.stop_at_error:
+        kind = UntilFirstError
+    return [kind(model, data.words, splits, config) for splits in groups]
 
 
 def _likeliest(logits: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
-"""What the model wrote for each example, as a run's folder stores it."""
+"""What the model wrote for each example, as a run's folder stores it, and its scores."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,19 +26,26 @@ def write(folder: epath.Path, split: str, outputs: Sequence[Output], with_positi
     """One example a line, for grep."""
     rows = ",\n".join(json.dumps(output._asdict(), ensure_ascii=False) for output in outputs)
     head = f'"format_version": {versioned.VERSION}, "with_positions": {json.dumps(with_positions)}'
-    atomic.write(_path(folder, split), f'{{{head}, "outputs": [\n{rows}\n]}}\n'.encode())
+    atomic.write(
+        folder / f"{split}.outputs.json", f'{{{head}, "outputs": [\n{rows}\n]}}\n'.encode()
+    )
 
 
 def read(folder: epath.Path, split: str) -> list[Output]:
-    return versioned.read(
-        _path(folder, split), lambda x: [Output(**r) for r in x["outputs"]], _REBUILD
-    )
+    path = folder / f"{split}.outputs.json"
+    return versioned.read(path, lambda stored: [Output(**x) for x in stored["outputs"]], _REBUILD)
 
 
 def had_positions(folder: epath.Path) -> bool:
     """Says whether the problem gave its tokens their positions."""
-    return versioned.read(_path(folder, "seen"), lambda x: x["with_positions"], _REBUILD)
+    return versioned.read(folder / "seen.outputs.json", lambda x: x["with_positions"], _REBUILD)
 
 
-def _path(folder: epath.Path, split: str) -> epath.Path:
-    return folder / f"{split}.outputs.json"
+def accuracy(outputs: Sequence[Output]) -> float:
+    return sum(output.correct for output in outputs) / len(outputs)
+
+
+def accuracy_by_length(outputs: Sequence[Output]) -> dict[str, float]:
+    """Takes them in order of length."""
+    groups = itertools.groupby(outputs, lambda output: output.length)
+    return {str(length): accuracy(list(group)) for length, group in groups}

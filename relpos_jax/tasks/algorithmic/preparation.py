@@ -3,20 +3,17 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
 import logging
 import numbers
 import re
-from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-from ml_collections import ConfigDict, FrozenConfigDict
+from ml_collections import FrozenConfigDict
 
 from relpos_jax.data import layouts
 from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
+from relpos_jax.runs.examples import hashes
 from relpos_jax.tasks.algorithmic import examples, problems
 from relpos_jax.tasks.algorithmic.examples import PositionedExample
 from relpos_jax.tasks.sources import Source
@@ -74,14 +71,6 @@ class Prepared:
     def has_positions(self) -> bool:
         return self.splits["train"].positions is not None
 
-    def facts(self) -> dict[str, Any]:
-        """What a reader of the scores has to know about the data."""
-        known = set(self.splits["train"].lines)
-        return {
-            "seen_in_training": np.mean([line in known for line in self.splits["seen"].lines]),
-            "test_sha256": self.test_sha256(),
-        }
-
     def test_sha256(self) -> str:
         """Leaves the scratchpad and the positions out, so that runs without them compare too."""
         digest = hashlib.sha256()
@@ -91,39 +80,26 @@ class Prepared:
                 digest.update(repr(bare).encode())
         return digest.hexdigest()
 
-    def test_source(self, name: str) -> Source:
-        lines = self.splits["seen"].lines + self.splits["unseen"].lines
-        source = self._with_length(Source.of(name, (), lines), "unseen")
-        return dataclasses.replace(source, fingerprint={"file": name, "sha256": self.test_sha256()})
-
-    def train_source(self, name: str) -> Source:
-        lines = itertools.chain.from_iterable(map(_recorded, self.splits.values()))
-        return self._with_length(Source.of(name, lines, self.splits["train"].lines), "train")
-
-    def _with_length(self, source: Source, split: str) -> Source:
-        return source if self.has_positions else source.reading(self.splits[split].positions_needed)
-
-
-def _recorded(split: Split) -> Iterator[str]:
-    """What a run must find unchanged when it resumes."""
-    yield from split.lines
-    if split.positions is not None:
-        yield repr(split.positions.values.tolist())
-
-
-def generate(data: ConfigDict, given: Words | None) -> Prepared:
-    prepared = _generate(FrozenConfigDict(data), tuple(given.words) if given else ())
-    if 0 < data.vocab_size < len(prepared.words):
-        raise InputError(
-            f"data.vocab_size is {data.vocab_size}, but {data.problem} has {len(prepared.words)} "
-            "tokens. Raise it, or set it to 0 for just enough."
-        )
-    return prepared
+    def sources(self, problem: str, scratchpad: str) -> dict[str, Source]:
+        """The record of the training data covers all that a resumed run must find unchanged."""
+        content = []
+        for split in self.splits.values():
+            content += split.lines
+            content += [] if split.positions is None else [repr(split.positions.values.tolist())]
+        name = " with the scratchpad ".join(filter(None, [problem, scratchpad]))
+        tested = hashes(self.splits["seen"].lines + self.splits["unseen"].lines)
+        train = Source.of(name, content, self.splits["train"].lines)
+        test = Source({"file": problem, "sha256": self.test_sha256()}, tested)
+        if not self.has_positions:
+            train = train.reading(self.splits["train"].positions_needed)
+            test = test.reading(self.splits["unseen"].positions_needed)
+        return {"train": train, "test": test}
 
 
 # A sweep checks its variants in turn, and those of a group share their data.
 @functools.lru_cache(1)
-def _generate(data: FrozenConfigDict, given: tuple[str, ...]) -> Prepared:
+def generate(data: FrozenConfigDict, given: tuple[str, ...]) -> Prepared:
+    """`given` is the vocabulary of a trained model, or else empty."""
     named = problems.splits(data)
     lines: dict[str, list[str]] = {name: [] for name in named}
     lengths: dict[str, list[int]] = {name: [] for name in named}
@@ -161,6 +137,11 @@ def _generate(data: FrozenConfigDict, given: tuple[str, ...]) -> Prepared:
             f"vocabulary lacks, such as {unknown[0]}. Use a problem and lengths with its tokens."
         )
     words = Words(given or [*_RESERVED, *sorted(every.difference(_RESERVED))])
+    if 0 < data.vocab_size < len(words):
+        raise InputError(
+            f"data.vocab_size is {data.vocab_size}, but {data.problem} has {len(words)} tokens. "
+            "Raise it, or set it to 0 for just enough."
+        )
     splits = {
         name: Split(
             texts,

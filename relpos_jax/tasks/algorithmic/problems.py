@@ -1,13 +1,13 @@
 """The table of problems, and each split's examples of one."""
 
 import itertools
-import pkgutil
 from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any
 
 from relpos_jax.data import scan
 from relpos_jax.errors import InputError
+from relpos_jax.runs import code
 from relpos_jax.tasks.algorithmic import arithmetic, coupled, pcfg, sequences
 from relpos_jax.tasks.algorithmic.examples import Example, PositionedExample
 
@@ -123,12 +123,6 @@ def _find(name: str) -> Generator:
             f"There is no problem {name!r}; choose from {', '.join(GENERATORS)}, scan, or give "
             "package.module:function."
         )
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"Cannot import the problem {name!r}: {error}. Is its module on PYTHONPATH?"
-        ) from error
-    if not callable(found):
+    if not callable(found := code.resolve(name, "problem")):
         raise InputError(f"The problem {name!r} must be a function of (rng, length).")
     return found

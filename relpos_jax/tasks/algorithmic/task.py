@@ -1,5 +1,6 @@
 """The algorithmic task: its model, its loss on the target alone, and exact match by length."""
 
+import collections
 import functools
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ml_collections import FrozenConfigDict
 
 from relpos_jax import models
 from relpos_jax.data import batching
@@ -14,7 +16,7 @@ from relpos_jax.data.words import Words
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
 from relpos_jax.pretrained.tokenizer import Tokenizer, WordCodec
-from relpos_jax.tasks.algorithmic import outputs, preparation, scoring, settings
+from relpos_jax.tasks.algorithmic import decoding, outputs, preparation, problems, settings
 from relpos_jax.tasks.algorithmic.preparation import ANSWER, END, PAD, SEPARATOR
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
 
@@ -48,31 +50,28 @@ class Algorithmic(Task):
     )
 
     def prepare(self) -> None:
-        settings.check(self.config)
         self._refuse_edges()
-        data, is_new = self.config.data, self._is_new
-        prepared = preparation.generate(data, None if is_new else self.words)
-        if is_new:
-            prepared.words.save(self.folder / preparation.VOCABULARY_FILE)
-        self._take(prepared)
-        name = " with the scratchpad ".join(filter(None, [data.problem, data.scratchpad]))
-        self.sources = {"train": prepared.train_source(name), **self.sources}
+        self._generate(() if self._is_new else tuple(self.words.words))
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
-        settings.check(self.config)
-        self._take(preparation.generate(self.config.data, self.words))
+        self._generate(tuple(self.words.words))
+        self.sources = {"test": self.sources["test"]}  # The other record covers the old test data.
 
-    def _take(self, prepared: preparation.Prepared) -> None:
-        self._data = prepared
-        self.sources = {"test": prepared.test_source(self.config.data.problem)}
+    def _generate(self, given: tuple[str, ...]) -> None:
+        settings.check(self.config)
+        data = self.config.data
+        self._data = prepared = preparation.generate(FrozenConfigDict(data), given)
+        self.sources = prepared.sources(data.problem, data.scratchpad)
+        if not given:
+            prepared.words.save(self.folder / preparation.VOCABULARY_FILE)
         if prepared.has_positions and not self._keeps_offsets:
             raise InputError(
                 f"position.scheme={self.config.position.scheme} spreads the positions out, which "
-                f"would undo those that {self.config.data.problem} gives. Use another scheme, or "
+                f"would undo those that {data.problem} gives. Use another scheme, or "
                 "set data.use_positions to False."
             )
         self._scheme.check_length(prepared.splits["train"].positions_needed)
-        self._scoring = scoring.Scoring(self.model, prepared, self.config)
+        self._decoders = decoding.decoders(self.model, prepared, self.config)
 
     @property
     def _keeps_offsets(self) -> bool:
@@ -103,7 +102,25 @@ class Algorithmic(Task):
         return {"loss": loss / weight, "whole_target": exact / len(valid.lines)}
 
     def test(self, params: Params, parallel: Parallel) -> dict[str, Any]:
-        return self._scoring(params, parallel, self.folder) | self._data.facts()
+        written = collections.defaultdict(list)
+        for decoder in self._decoders:
+            for split, output in decoder(params, parallel):
+                written[split].append(output)
+        for split, group in written.items():
+            outputs.write(self.folder, split, group, self._data.has_positions)
+        tested, known = written["seen"] + written["unseen"], set(self._data.splits["train"].lines)
+        extras = {
+            problem: outputs.accuracy_by_length(written[split])
+            for split, problem in problems.extra_tests(self.config.data).items()
+        }
+        return {
+            **{f"{x}_accuracy": outputs.accuracy(written[x]) for x in ("valid", "seen", "unseen")},
+            "accuracy_by_length": outputs.accuracy_by_length(tested),
+            "examples_by_length": dict(collections.Counter(str(x.length) for x in tested)),
+            **({"extra_tests": extras} if extras else {}),
+            "seen_in_training": np.mean([x in known for x in self._data.splits["seen"].lines]),
+            "test_sha256": self.sources["test"].fingerprint["sha256"],
+        }
 
     def summary(self, results: dict[str, Any]) -> str:
         data = self.config.data

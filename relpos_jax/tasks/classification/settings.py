@@ -13,12 +13,7 @@ from relpos_jax.pretrained import shifting
 _COLUMNS = {"text_column": "sentence", "pair_column": "", "label_column": "label"}
 
 SECTIONS: dict[str, dict[str, Any]] = {
-    "data": {
-        **splits.FIELDS,
-        **_COLUMNS,
-        "max_length": 512,
-        "batch_tokens": 512,
-    },
+    "data": {**splits.FIELDS, **_COLUMNS, "max_length": 512, "batch_tokens": 512},
     "shift": {"train": 0, "test": (0, 100, 200, 300), "all_tokens": False},
     "pretrained": pretrained.default_options(),
 }

@@ -1,6 +1,7 @@
 """The classification task: its head, its loss, and its scores at each shift."""
 
 import functools
+import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax import models, pretrained
-from relpos_jax.data import batching
+from relpos_jax.data import batching, glue, layouts
+from relpos_jax.data.splits import refuse_files
 from relpos_jax.data.words import Words
-from relpos_jax.errors import RunError
+from relpos_jax.errors import InputError, RunError
 from relpos_jax.metrics import by_shift, measures
 from relpos_jax.pretrained import shifting
 from relpos_jax.pretrained.model import KINDS
@@ -20,7 +22,12 @@ from relpos_jax.pretrained.runs import ORIGINAL
 from relpos_jax.storage import versioned
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Task
 from relpos_jax.tasks.classification import preparation, settings
-from relpos_jax.tasks.classification.preparation import Split
+
+logger = logging.getLogger(__name__)
+
+_LABELS_FILE = "labels.json"
+_MOST_LABELS = 1000
+_ROW = 64
 
 
 class Classifier(nn.Module):
@@ -52,21 +59,60 @@ class Classification(Task):
     """
 
     _sections = settings.SECTIONS
-    vocabulary_files = (preparation.LABELS_FILE, ORIGINAL)
+    vocabulary_files = (_LABELS_FILE, ORIGINAL)
     scoring_fields = settings.SCORING_FIELDS
 
     def prepare(self) -> None:
         settings.check(self.config)
+        refuse_files(self.config.data, glue.COLUMNS)
         self._tuning.prepare()
-        self._data = preparation.prepare(self.config, self.folder, self._tuning)
-        self.sources = self._data.sources
+        self._read()
+        data, train = self.config.data, self._examples["train"]
+        model = self._tuning.for_training(None)
+        fields = preparation.encode(model, train, self.labels)
+        if not len(kept := np.flatnonzero(fields["ids"].lengths <= data.max_length)):
+            name = self.sources["train"].fingerprint["file"]
+            raise InputError(f"No example in {name} is within data.max_length={data.max_length}.")
+        fields = {name: values.select(kept) for name, values in fields.items()}
+        width = _longest(model, self.config.shift.train, [train[i] for i in kept], fields)
+        self._batches = batching.ShuffledBatches(
+            fields, self._packed(fields, width), self.config.seed
+        )
+        self._counts = {"train_examples": len(kept), "dropped_examples": len(train) - len(kept)}
+        logger.info("%d training examples; %d more are too long", *self._counts.values())
+        self._lay_out_scored()
+        if not (self.folder / _LABELS_FILE).exists():
+            Words(self.labels).save(self.folder / _LABELS_FILE)
         self._tuning.store()
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
-        """The baseline needs the training data too."""
+        """Reads every split, since the baseline needs the training data too."""
         settings.check(self.config)
-        self._data = preparation.prepare(self.config, self.folder, self._tuning, scoring=True)
-        self.sources = self._data.sources
+        self._read()
+        self._counts = {}
+        self._lay_out_scored()
+
+    def _read(self) -> None:
+        self._examples, self.sources = preparation.read(self.config.data)
+        if not (self.folder / _LABELS_FILE).exists():
+            self.labels = glue.labels(self._examples["file"])
+        if not 2 <= len(self.labels) <= _MOST_LABELS:
+            raise InputError(
+                f"{self.sources['train'].fingerprint['file']} has {len(self.labels)} distinct "
+                f"labels; give 2 to {_MOST_LABELS}. Is data.label_column right?"
+            )
+
+    def _lay_out_scored(self) -> None:
+        model, shift = self._tuning.for_evaluation(None), self.config.shift
+        shifts = {"valid": shift.train, "test": max(shift.train, *shift.test)}
+        fields = {x: preparation.encode(model, self._examples[x], self.labels) for x in shifts}
+        # With one width, validation and the test share a compilation.
+        width = max(_longest(model, shifts[x], self._examples[x], fields[x]) for x in shifts)
+        self._scored = {x: (fields[x], self._packed(fields[x], width)) for x in shifts}
+
+    def _packed(self, fields: layouts.Examples, width: int) -> list[layouts.Bucket]:
+        tokens = self.config.data.batch_tokens
+        return layouts.packed(fields, tokens, max(width, _ROW), self.config.seed)
 
     def init(self, key: jax.Array) -> Params:
         features, classes = self._tuning.for_training(None).arch.features, len(self.labels)
@@ -83,7 +129,7 @@ class Classification(Task):
         return 1.0 if name.startswith("head/") else self._tuning.rate(name)
 
     def batches(self, start: int) -> Iterator[Batch]:
-        for step, batch in enumerate(self._data.batches.starting_at(start), start):
+        for step, batch in enumerate(self._batches.starting_at(start), start):
             gate = np.full(len(batch["ids"]), self._tuning.gate(step), np.float32)
             yield {**self._at_shift(batch, self.config.shift.train), "gate": gate}
 
@@ -97,35 +143,41 @@ class Classification(Task):
         return losses.sum(where=is_read), jnp.sum(is_read, dtype=jnp.float32), carry
 
     def validate(self, params: Params, parallel: Parallel) -> dict[str, float]:
-        split = self._data.valid
-        losses, predicted = self._predict(params, parallel, split, self.config.shift.train)
-        return {"loss": float(losses.mean()), "accuracy": float(np.mean(predicted == split.gold))}
+        losses, predicted = self._predict(params, parallel, "valid", self.config.shift.train)
+        accuracy = np.mean(predicted == self._gold("valid"))
+        return {"loss": float(losses.mean()), "accuracy": float(accuracy)}
 
     def test(self, params: Params, parallel: Parallel) -> dict[str, Any]:
-        trained, split, labels = self.config.shift.train, self._data.test, self.labels
+        trained, gold, labels = self.config.shift.train, self._gold("test"), self.labels
         shifts = sorted({trained, *self.config.shift.test})
-        predicted = {shift: self._predict(params, parallel, split, shift)[1] for shift in shifts}
+        predicted = {shift: self._predict(params, parallel, "test", shift)[1] for shift in shifts}
         rows = [
             {
                 "shift": shift,
-                **measures.accuracy(guesses == split.gold),
-                **measures.change(guesses == split.gold, predicted[trained] == split.gold),
-                **measures.agreement(split.gold, guesses, labels),
+                **measures.accuracy(guesses == gold),
+                **measures.change(guesses == gold, predicted[trained] == gold),
+                **measures.agreement(gold, guesses, labels),
             }
             for shift, guesses in predicted.items()
         ]
         named = {shift: [labels[c] for c in guesses] for shift, guesses in predicted.items()}
         versioned.write(self.folder / "test.predictions.json", {"predictions": named})
-        valid = self._data.valid
-        _, on_valid = self._predict(params, parallel, valid, trained)
+        valid, (_, on_valid) = (
+            self._gold("valid"),
+            self._predict(params, parallel, "valid", trained),
+        )
         return {
             **{name: rows[shifts.index(trained)][name] for name in ("accuracy", "matthews")},
-            "valid_accuracy": float(np.mean(on_valid == valid.gold)),
-            "valid_matthews": measures.agreement(valid.gold, on_valid, labels)["matthews"],
+            "valid_accuracy": float(np.mean(on_valid == valid)),
+            "valid_matthews": measures.agreement(valid, on_valid, labels)["matthews"],
             "metric": "matthews" if self.config.data.corpus == "cola" else "accuracy",
             "train_shift": trained,
             "rows": rows,
-            **self._data.facts,
+            "examples": len(gold),
+            "valid_examples": len(valid),
+            "baseline_accuracy": float(np.mean(gold == np.bincount(self._gold("train")).argmax())),
+            "test_sha256": preparation.sha256(self._examples["test"]),
+            **self._counts,
         }
 
     def summary(self, results: dict[str, Any]) -> str:
@@ -150,7 +202,10 @@ class Classification(Task):
 
     @functools.cached_property
     def labels(self) -> list[str]:
-        return Words.load(self.folder / preparation.LABELS_FILE).words
+        return Words.load(self.folder / _LABELS_FILE).words
+
+    def _gold(self, split: str) -> np.ndarray:
+        return np.array(glue.classes(self._examples[split], self.labels))
 
     def _at_shift(self, batch: Batch, shift: int) -> Batch:
         return shifting.at_shift(batch, shift, self.config.shift.all_tokens)
@@ -160,16 +215,27 @@ class Classification(Task):
         return _classify(model, params["head"], batch, None, 0.0)
 
     def _predict(
-        self, params: Params, parallel: Parallel, split: Split, shift: int
+        self, params: Params, parallel: Parallel, split: str, shift: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns each example's loss and likeliest class, in the order of the file."""
-        losses, predicted = np.zeros(len(split.gold)), np.zeros(len(split.gold), int)
-        for indices, batch in batching.once_through(split.examples, split.buckets):
+        count = len(self._examples[split])
+        losses, predicted = np.zeros(count), np.zeros(count, int)
+        for indices, batch in batching.once_through(*self._scored[split]):
             outputs = parallel(self._evaluate)(params, self._at_shift(batch, shift))
             losses[indices], predicted[indices] = (x[batch["classes"] > 0] for x in outputs)
         if not np.isfinite(losses).all():
             raise RunError(f"At shift {shift} the model gives NaN. Lower the learning rate.")
         return losses, predicted
+
+
+def _longest(
+    model: pretrained.Model, shift: int, examples: list[glue.Example], fields: layouts.Examples
+) -> int:
+    """Returns the length of the longest example, if the model has room for it at this shift."""
+    lengths = fields["ids"].lengths
+    longest = int(lengths.max())
+    shifting.check_room(model.length_limit, shift, longest, examples[lengths.argmax()].place)
+    return longest
 
 
 def _classify(

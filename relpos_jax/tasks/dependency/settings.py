@@ -9,6 +9,8 @@ from relpos_jax import graphs, schemes
 from relpos_jax.data import splits
 from relpos_jax.errors import InputError, checks
 
+NAMED = {"ud_ewt": [f"en_ewt-ud-{split}.conllu" for split in ("train", "dev", "test")]}
+
 SECTIONS: dict[str, dict[str, Any]] = {
     "data": {
         **splits.FIELDS,
@@ -38,6 +40,7 @@ def defaults() -> ConfigDict:
 
 def check(config: ConfigDict, scheme: schemes.Scheme) -> None:
     """Raises `InputError` for a setting that no treebank could be used with."""
+    splits.refuse_files(config.data, NAMED)
     for name in ("min_count", "tree_clip", "batch_tokens", "buckets"):
         checks.integer(f"data.{name}", config.data[name], 1)
     needed = graphs.from_tree([-1], config.data.tree_clip).num_labels

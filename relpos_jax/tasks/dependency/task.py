@@ -1,6 +1,8 @@
-"""The dependency task: its model, loss and accuracies."""
+"""The dependency task: its trees, model, loss and accuracies."""
 
+import collections
 import functools
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -9,13 +11,22 @@ import jax
 import jax.numpy as jnp
 
 from relpos_jax import graphs, models
-from relpos_jax.data import batching
+from relpos_jax.data import batching, conllu, layouts
+from relpos_jax.data.conllu import Sentence
+from relpos_jax.data.ragged import Ragged
+from relpos_jax.data.splits import locate
 from relpos_jax.data.words import UNKNOWN, Words
+from relpos_jax.errors import InputError
 from relpos_jax.pretrained.tokenizer import Tokenizer, WordCodec
 from relpos_jax.storage import atomic
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Task
-from relpos_jax.tasks.dependency import preparation, settings
-from relpos_jax.tasks.dependency.preparation import Split
+from relpos_jax.tasks.dependency import settings
+from relpos_jax.tasks.sources import Source
+
+logger = logging.getLogger(__name__)
+
+_WORDS_FILE, _RELATIONS_FILE = "vocabulary.json", "relations.json"
+_EVALUATION_BUCKETS = 2
 
 
 class Labeller(nn.Module):
@@ -51,19 +62,40 @@ class Dependency(Task):
     """
 
     _sections = settings.SECTIONS
-    vocabulary_files = (preparation.WORDS_FILE, preparation.RELATIONS_FILE)
+    vocabulary_files = (_WORDS_FILE, _RELATIONS_FILE)
     scoring_fields = ("data.train", "data.valid", "data.test", "data.encoding")
 
     def prepare(self) -> None:
         settings.check(self.config, self._scheme)
-        self._data = preparation.prepare(self.config, self.folder, self._scheme.length_limit)
-        self.sources = self._data.sources
+        self.prepare_scoring(())
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
-        """The baseline needs the training data too."""
-        limit = self._scheme.length_limit
-        self._data = preparation.prepare(self.config, self.folder, limit, scoring=True)
-        self.sources = self._data.sources
+        """Reads every split, since the baseline needs the training data too."""
+        paths = locate(self.config.data, settings.NAMED)
+        if unset := [f"--config.data.{split}" for split, path in paths.items() if not path]:
+            raise InputError(f"Set {', '.join(unset)}, each to a CoNLL-U file.")
+        self._trees = {split: self._read(path) for split, path in paths.items()}
+        self.sources = {split: _source(path, self._trees[split]) for split, path in paths.items()}
+        train = self._trees["train"]
+        if learns := not (self.folder / _RELATIONS_FILE).exists():
+            self._words = Words.count(_forms(train), min_count=self.config.data.min_count)
+            self._relations = Words.count(_gold(train))
+        if unknown := self._unseen_relations("train"):
+            logger.warning(
+                "warning: %d words of %s have a relation that the run of train.init_from lacks. "
+                "The model cannot learn those.",
+                *(unknown, paths["train"]),
+            )
+        if self._unseen_relations("valid") == len(_gold(self._trees["valid"])):
+            raise InputError(
+                f"No relation in {paths['valid']} occurs in {paths['train']}. Use files with one "
+                "set of relations."
+            )
+        message = "%d training sentences; a vocabulary of %d words; %d relations"
+        logger.info(message, len(train), len(self._words), len(self.labels))
+        if learns:
+            self._words.save(self.folder / _WORDS_FILE)
+            self._relations.save(self.folder / _RELATIONS_FILE)
 
     def init(self, key: jax.Array) -> Params:
         edges = jnp.zeros((1, 1, 1), jnp.int32) if self._sees_tree else None
@@ -71,7 +103,9 @@ class Dependency(Task):
         return self.model.init(key, tokens)["params"]
 
     def batches(self, start: int) -> Iterator[Batch]:
-        return map(self._with_edges, self._data.batches.starting_at(start))
+        examples, buckets = self._laid_out("train", self.config.data.buckets)
+        shuffled = batching.ShuffledBatches(examples, buckets, self.config.seed)
+        return map(self._with_edges, shuffled.starting_at(start))
 
     def loss(
         self, params: Params, batch: Batch, carry: Carry, keys: jax.Array
@@ -80,16 +114,18 @@ class Dependency(Task):
         return losses.sum(), weights.sum(), carry
 
     def validate(self, params: Params, parallel: Parallel) -> dict[str, float]:
-        loss, predicted = self._predict(params, parallel, self._data.valid)
-        return {"loss": loss, "accuracy": _accuracy(self._data.valid, predicted)}
+        loss, predicted = self._predict(params, parallel, "valid")
+        return {"loss": loss, "accuracy": _accuracy(self._trees["valid"], predicted)}
 
     def test(self, params: Params, parallel: Parallel) -> dict[str, Any]:
-        valid = self._score(params, parallel, "valid", self._data.valid)
+        valid = self._score(params, parallel, "valid")
         return {
-            **self._score(params, parallel, "test", self._data.test),
+            **self._score(params, parallel, "test"),
             **{f"valid_{name}": value for name, value in valid.items()},
             "sees_tree": self._sees_tree,
-            **self._data.counts,
+            "train_sentences": len(self._trees["train"]),
+            "vocab_size": len(self._words),
+            "relations": len(self.labels),
         }
 
     def summary(self, results: dict[str, Any]) -> str:
@@ -106,8 +142,7 @@ class Dependency(Task):
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """Takes words with spaces between them."""
-        words = Words.load(self.folder / preparation.WORDS_FILE)
-        return Tokenizer(_LowerCased(words), len(words), unknown=UNKNOWN)
+        return Tokenizer(_LowerCased(self._words), len(self._words), unknown=UNKNOWN)
 
     @functools.cached_property
     def model(self) -> Labeller:
@@ -116,11 +151,41 @@ class Dependency(Task):
     @functools.cached_property
     def labels(self) -> list[str]:
         """The classes. Class c has the id c + 1, since id 0 is for padding and unseen relations."""
-        return Words.load(self.folder / preparation.RELATIONS_FILE).words[1:]
+        return self._relations.words[1:]
+
+    @functools.cached_property
+    def _words(self) -> Words:
+        return Words.load(self.folder / _WORDS_FILE)
+
+    @functools.cached_property
+    def _relations(self) -> Words:
+        return Words.load(self.folder / _RELATIONS_FILE)
 
     @property
     def _sees_tree(self) -> bool:
         return any(part.needs_edges for part in self._scheme.parts)
+
+    def _read(self, path: str) -> list[Sentence]:
+        sentences, limit = conllu.read(path, self.config.data.encoding), self._scheme.length_limit
+        longest = max(sentences, key=lambda sentence: len(sentence.words))
+        if limit is not None and len(longest.words) > limit:
+            raise InputError(
+                f"{path}, line {longest.line}: this sentence has {len(longest.words)} words, but "
+                f"the position scheme has room for {limit}. Raise the scheme's max_length."
+            )
+        return sentences
+
+    def _unseen_relations(self, split: str) -> int:
+        return self._relations.encode(_gold(self._trees[split])).count(UNKNOWN)
+
+    def _laid_out(self, split: str, shapes: int) -> tuple[layouts.Examples, list[layouts.Bucket]]:
+        trees = self._trees[split]
+        examples = {
+            "words": Ragged.of(self._words.encode(_forms([tree])) for tree in trees),
+            "heads": Ragged.of(tree.heads for tree in trees),
+            "relations": Ragged.of(self._relations.encode(tree.relations) for tree in trees),
+        }
+        return examples, layouts.by_length(examples, self.config.data.batch_tokens, shapes)
 
     def _with_edges(self, batch: Batch) -> Batch:
         if not self._sees_tree:
@@ -140,44 +205,58 @@ class Dependency(Task):
         losses = models.cross_entropy(logits, classes, smoothing)
         return losses.sum(1, where=has_class), has_class.sum(1, jnp.float32), logits.argmax(-1)
 
-    def _predict(
-        self, params: Params, parallel: Parallel, split: Split
-    ) -> tuple[float, list[list[str]]]:
-        """Returns the mean loss, and the relations of each sentence's words."""
+    def _predict(self, params: Params, parallel: Parallel, split: str) -> tuple[float, list[str]]:
+        """Returns the mean loss, and the relation of each word of the split."""
         total = weight = 0.0
-        predicted: list[list[str]] = [[] for _ in split.sentences]
-        for indices, batch in batching.once_through(split.examples, split.buckets):
+        found, shapes = {}, min(self.config.data.buckets, _EVALUATION_BUCKETS)
+        for indices, batch in batching.once_through(*self._laid_out(split, shapes)):
             losses, weights, classes = parallel(self._label)(params, self._with_edges(batch))
             total, weight = total + losses.sum(dtype=float), weight + weights.sum(dtype=float)
-            for row, index in enumerate(indices):
-                length = len(split.sentences[index].words)
-                predicted[index] = [self.labels[c] for c in classes[row, :length]]
+            found.update(zip(indices, classes, strict=False))
+        trees = enumerate(self._trees[split])
+        predicted = [self.labels[c] for i, tree in trees for c in found[i][: len(tree.words)]]
         # With no weight, no relation was seen in training: the test data may be like that.
         return float(total / weight) if weight else float("nan"), predicted
 
-    def _score(self, params: Params, parallel: Parallel, name: str, split: Split) -> dict[str, Any]:
-        _, predicted = self._predict(params, parallel, split)
-        trees = (
-            s.relabelled(guesses) for s, guesses in zip(split.sentences, predicted, strict=True)
-        )
-        atomic.write(self.folder / f"{name}.predictions.conllu", "".join(trees).encode())
+    def _score(self, params: Params, parallel: Parallel, split: str) -> dict[str, Any]:
+        trees, (_, predicted) = self._trees[split], self._predict(params, parallel, split)
+        guesses = iter(predicted)
+        text = "".join(tree.relabelled([next(guesses) for _ in tree.words]) for tree in trees)
+        atomic.write(self.folder / f"{split}.predictions.conllu", text.encode())
+        usual, commonest = _usual_relations(self._trees["train"]), self.labels[0]
         return {
-            "accuracy": _accuracy(split, predicted),
-            "universal_accuracy": _accuracy(split, predicted, lambda r: r.partition(":")[0]),
-            "baseline_accuracy": _accuracy(split, split.baseline),
-            "sentences": len(split.sentences),
-            "words": sum(map(len, predicted)),
-            "unseen_relations": int((split.examples["relations"].values == UNKNOWN).sum()),
+            "accuracy": _accuracy(trees, predicted),
+            "universal_accuracy": _accuracy(trees, predicted, lambda r: r.partition(":")[0]),
+            "baseline_accuracy": _accuracy(trees, [usual.get(x, commonest) for x in _forms(trees)]),
+            "sentences": len(trees),
+            "words": len(predicted),
+            "unseen_relations": self._unseen_relations(split),
         }
 
 
+def _source(path: str, trees: Sequence[Sentence]) -> Source:
+    contents = (repr((tree.words, tree.heads, tree.relations)) for tree in trees)
+    source = Source.of(path, contents, (" ".join(tree.words) for tree in trees))
+    return source.reading(max(len(tree.words) for tree in trees))
+
+
+def _forms(trees: Sequence[Sentence]) -> list[str]:
+    return [word.lower() for tree in trees for word in tree.words]
+
+
+def _gold(trees: Sequence[Sentence]) -> list[str]:
+    return [relation for tree in trees for relation in tree.relations]
+
+
+def _usual_relations(trees: Sequence[Sentence]) -> dict[str, str]:
+    """Returns each word's most frequent relation; of equals, the one that it had first."""
+    counts = collections.Counter(zip(_forms(trees), _gold(trees), strict=True))
+    return dict(pair for pair, _ in reversed(counts.most_common()))
+
+
 def _accuracy(
-    split: Split, predicted: Sequence[Sequence[str]], kind: Callable[[str], str] = str
+    trees: Sequence[Sentence], predicted: Sequence[str], kind: Callable[[str], str] = str
 ) -> float:
     """Compares with the relations as read, so one that training never saw counts as an error."""
-    right = [
-        kind(guess) == kind(gold)
-        for sentence, guesses in zip(split.sentences, predicted, strict=True)
-        for gold, guess in zip(sentence.relations, guesses, strict=True)
-    ]
-    return sum(right) / len(right)
+    pairs = zip(_gold(trees), predicted, strict=True)
+    return sum(kind(gold) == kind(guess) for gold, guess in pairs) / len(predicted)

@@ -1,39 +1,30 @@
-"""From a config to three streams of tokens, and the vocabulary that stays with the run."""
+"""From a config to the text of each split, and from text to a stream of tokens."""
 
-import dataclasses
 import logging
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 from ml_collections import ConfigDict
 
-from relpos_jax.data import splits, text, vocabulary, words
+from relpos_jax.data import downloads, text, vocabulary, words
 from relpos_jax.data.corpora import SPLITS
 from relpos_jax.data.ragged import Ragged, chunks
-from relpos_jax.errors import InputError, checks
-from relpos_jax.pretrained.tokenizer import (
-    END_OF_LINE,
-    PieceCodec,
-    Tokenizer,
-    WordCodec,
-    learned,
-)
+from relpos_jax.errors import InputError
+from relpos_jax.pretrained.tokenizer import END_OF_LINE, PieceCodec, Tokenizer, WordCodec, learned
 from relpos_jax.tasks.language_model import wikitext
 from relpos_jax.tasks.sources import Source
 
 logger = logging.getLogger(__name__)
 
-_NAMED = {"ptb": ("ptb.train.txt", "ptb.valid.txt", "ptb.test.txt")}
 _HELD_OUT = 0.05
 # sentencepiece learns from the start of a line only, and a whole book may be one line.
 _LEARNING_CHARACTERS = 5000
 _RECURRING_LINES = 0.01
 
 
-def _learn_tokenizer(data: ConfigDict, lines: Sequence[str]) -> Tokenizer:
+def learn_tokenizer(data: ConfigDict, lines: Sequence[str]) -> Tokenizer:
     if data.vocab_kind == "word":
         running = (word for line in lines for word in line.split())
         table = words.Words.count(running, size=data.vocab_size, reserved=[END_OF_LINE])
@@ -52,81 +43,31 @@ def stream(tokenizer: Tokenizer, lines: Sequence[str]) -> np.ndarray:
     return Ragged.of([*ids, end] for chunk in encoded for ids in chunk).values
 
 
-@dataclasses.dataclass(frozen=True)
-class Prepared:
-    """The tokens of each split, and the counts that go into the results."""
-
-    streams: dict[str, np.ndarray]
-    counts: dict[str, int]
-    sources: dict[str, Source]
-
-
 class Text(NamedTuple):
     lines: list[str]
     source: Source
 
 
-def prepare(data: ConfigDict, folder: epath.Path, given: Tokenizer | None) -> Prepared:
-    """Reads and checks the text. Stores a new vocabulary only once all of it has passed."""
-    texts = _read(data)
-    tokenizer = given or _learn_tokenizer(data, texts["train"].lines)
-    streams = {split: stream(tokenizer, texts[split].lines) for split in SPLITS}
-    name = texts["train"].source.fingerprint["file"]
-
-    # On a shorter ring, rows would overlap, or find their own targets in their memory.
-    needed = max(data.rows * data.segment_length, data.segment_length + data.memory_length + 1)
-    if len(streams["train"]) < needed:
-        raise InputError(
-            f"{name} has {len(streams['train'])} tokens to train on, but one step takes "
-            f"{needed}. Give more text, or lower data.rows, data.segment_length or "
-            "data.memory_length."
-        )
-    counts = {"train_tokens": len(streams["train"]), "vocab_size": tokenizer.vocab_size}
-    logger.info("%d training tokens; a vocabulary of %d", *counts.values())
-    if given is None:
-        tokenizer.codec.save(folder / tokenizer.codec.file)
-    return _prepared(streams, counts, texts, tokenizer)
+def read(data: ConfigDict, wanted: Collection[str]) -> dict[str, Text]:
+    """Reads the `wanted` splits. A file takes the place of the corpus's."""
+    if all(data[split] for split in wanted):
+        return {split: _whole(data[split], data.encoding) for split in wanted}
+    texts = _of_corpus(data)
+    # The end of the user's file is unseen only if the rest is what was trained on, so that stays.
+    if "train" not in wanted and data.corpus != "files":
+        del texts["train"]
+    return texts | {x: _whole(data[x], data.encoding) for x in SPLITS[1:] if data[x]}
 
 
-def prepare_scoring(data: ConfigDict, tokenizer: Tokenizer, wanted: Collection[str]) -> Prepared:
-    """Reads the `wanted` splits for a finished run. A file takes the place of the corpus's."""
-    texts = {split: _whole(data[split], data.encoding) for split in wanted if data[split]}
-    if len(texts) < len(wanted):
-        train = data.train if data.corpus == "files" else ""
-        own = _read(ConfigDict({**data, "train": train, "valid": "", "test": ""}))
-        # The end of the user's file is unseen only if the rest is what was trained on.
-        texts = {x: own[x] for x in [*wanted, *(["train"] if train else [])]} | texts
-    streams = {split: stream(tokenizer, texts[split].lines) for split in wanted}
-    return _prepared(streams, {}, texts, tokenizer)
-
-
-def _prepared(
-    streams: dict[str, np.ndarray],
-    counts: dict[str, int],
-    texts: dict[str, Text],
-    tokenizer: Tokenizer,
-) -> Prepared:
-    for split, prefix in [("valid", "valid_"), ("test", "")]:
-        if split in streams:
-            counts[f"{prefix}tokens"] = len(streams[split])
-            counts[f"{prefix}unknown_tokens"] = int(np.sum(streams[split] == tokenizer.unknown))
-            counts[f"{prefix}words"] = sum(len(line.split()) + 1 for line in texts[split].lines)
-    return Prepared(streams, counts, {split: text.source for split, text in texts.items()})
-
-
-def _read(data: ConfigDict) -> dict[str, Text]:
-    checks.choice("data.corpus", data.corpus, ["files", *_NAMED, wikitext.NAME])
+def _of_corpus(data: ConfigDict) -> dict[str, Text]:
+    if data.corpus == "ptb":
+        paths = downloads.locate("ptb", [f"ptb.{split}.txt" for split in SPLITS])
+        return {x: _whole(str(path), data.encoding) for x, path in zip(SPLITS, paths, strict=True)}
     if data.corpus == wikitext.NAME:
-        return _hold_out(wikitext.read(data), data.corpus)
-    train, valid, test = names = splits.locate(data, _NAMED)
-    if not train or bool(valid) != bool(test):
-        raise InputError(
-            "Set --config.data.train to a text file. Set both --config.data.valid and "
-            "--config.data.test too, or neither to hold out the end of that file."
-        )
-    if not valid:
-        return _hold_out(text.read_lines(train, data.encoding), train)
-    return {split: _whole(name, data.encoding) for split, name in zip(SPLITS, names, strict=True)}
+        return _hold_out(wikitext.read(), data.corpus)
+    if not data.train:
+        raise InputError("Set --config.data.train to a text file.")
+    return _hold_out(text.read_lines(data.train, data.encoding), data.train)
 
 
 def _whole(name: str, encoding: str) -> Text:

@@ -11,7 +11,9 @@ from relpos_jax import pretrained
 from relpos_jax.data import splits
 from relpos_jax.data.vocabulary import KINDS
 from relpos_jax.errors import InputError, checks
+from relpos_jax.tasks.language_model import wikitext
 
+NAMED = ("ptb", wikitext.NAME)
 _LEAST = {
     "data.vocab_size": 3,
     "data.rows": 1,
@@ -59,6 +61,7 @@ def check(config: ConfigDict) -> None:
     """Raises `InputError` for a setting that no text could be used with."""
     for name, least in _LEAST.items():
         checks.integer(name, config[name], least)
+    checks.choice("data.corpus", config.data.corpus, ["files", *NAMED])
     checks.choice("data.vocab_kind", config.data.vocab_kind, KINDS)
     if not config.evaluation.contexts:
         raise InputError("evaluation.contexts is empty. Give multiples such as 1,2,4.")
@@ -75,6 +78,16 @@ def check(config: ConfigDict) -> None:
             raise InputError(
                 f"{name} is {config[name]!r}, but {reason}. Leave it at {usual[name]!r}."
             )
+
+
+def check_files(data: ConfigDict) -> None:
+    """Raises for files that a new run cannot have, though a finished one may be scored on them."""
+    splits.refuse_files(data, NAMED)
+    if bool(data.valid) != bool(data.test):
+        raise InputError(
+            "Set both --config.data.valid and --config.data.test, or neither to hold out the end "
+            "of data.train."
+        )
 
 
 def check_original(config: ConfigDict, tuning: pretrained.Tuning) -> None:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
-from relpos_jax import models, pretrained
-from relpos_jax.data import splits as split_files
+from relpos_jax import models, pretrained, schemes
+from relpos_jax.data.corpora import SPLITS
+from relpos_jax.data.splits import FIELDS, PREFIXES
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
 from relpos_jax.pretrained.runs import ORIGINAL
@@ -24,8 +25,6 @@ from relpos_jax.tasks.language_model import contexts, preparation, settings, str
 from relpos_jax.tasks.language_model.contexts import Context
 
 logger = logging.getLogger(__name__)
-
-_PREFIXES = {"valid": "valid_", "test": ""}
 
 
 class LanguageModel(Task):
@@ -45,10 +44,11 @@ class LanguageModel(Task):
     _sections = settings.SECTIONS
     scores_in_shards = True
     vocabulary_files = (WordCodec.file, PieceCodec.file, ORIGINAL)
-    scoring_fields = (*(f"data.{name}" for name in split_files.FIELDS), "evaluation.")
+    scoring_fields = (*(f"data.{name}" for name in FIELDS), "evaluation.")
 
     def prepare(self) -> None:
         settings.check(self.config)
+        settings.check_files(data := self.config.data)
         scheme, tuning = self._scheme, self._tuning
         if tuning:
             tuning.prepare()
@@ -60,9 +60,25 @@ class LanguageModel(Task):
                 f"data.segment_length={self._context.segment} and data.memory_length="
                 f"{self._context.memory}: {obstacle}. Change one of these."
             )
-        given = None if self._is_new and not tuning else self.tokenizer
-        self._data = preparation.prepare(self.config.data, self.folder, given)
-        self._note_sources()
+        texts = preparation.read(data, SPLITS)
+        if learns := self._is_new and not tuning:
+            self.tokenizer = preparation.learn_tokenizer(data, texts["train"].lines)
+        self._take(texts, SPLITS)
+        # On a shorter ring, rows would overlap, or find their own targets in their memory.
+        needed = max(data.rows * data.segment_length, data.segment_length + data.memory_length + 1)
+        if (size := len(self._streams["train"])) < needed:
+            raise InputError(
+                f"{self.sources['train'].fingerprint['file']} has {size} tokens to train on, but "
+                f"one step takes {needed}. Give more text, or lower data.rows, data.segment_length "
+                "or data.memory_length."
+            )
+        logger.info("%d training tokens; a vocabulary of %d", size, self.tokenizer.vocab_size)
+        self._counts = {
+            "train_tokens": size,
+            "vocab_size": self.tokenizer.vocab_size,
+        } | self._counts
+        if learns:
+            self.tokenizer.codec.save(self.folder / self.tokenizer.codec.file)
         if tuning:
             tuning.store()
         for note in self._notes():
@@ -70,20 +86,30 @@ class LanguageModel(Task):
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
         settings.check(self.config)
-        self._data = preparation.prepare_scoring(self.config.data, self.tokenizer, splits)
-        self._note_sources()
+        self._take(preparation.read(self.config.data, splits), splits)
 
-    def _note_sources(self) -> None:
-        scheme, wanted = self._scheme, contexts.of_evaluation(self.config).values()
-        scored = [self._context, *(x for x in wanted if not contexts.obstacle(scheme, x))]
+    def _take(self, texts: dict[str, preparation.Text], splits: Collection[str]) -> None:
+        self.sources = {x: text.source.reading(self._longest(x)) for x, text in texts.items()}
+        self._streams = {x: preparation.stream(self.tokenizer, texts[x].lines) for x in splits}
+        self._counts: dict[str, int] = {}
+        for split in filter(PREFIXES.__contains__, splits):
+            prefix, ids = PREFIXES[split], self._streams[split]
+            self._counts |= {
+                f"{prefix}tokens": len(ids),
+                f"{prefix}unknown_tokens": int(np.sum(ids == self.tokenizer.unknown)),
+                f"{prefix}words": sum(len(line.split()) + 1 for line in texts[split].lines),
+            }
+
+    def _longest(self, split: str) -> int:
+        read = [self._context] if split == "train" else self._possible(self._scheme)
         # Absolute positions restart in each segment.
-        length = (lambda x: x.segment) if scheme.length_limit else sum
-        self.sources = {
-            split: source.reading(
-                length(self._context) if split == "train" else max(map(length, scored))
-            )
-            for split, source in self._data.sources.items()
-        }
+        return max(x.segment if self._scheme.length_limit else sum(x) for x in read)
+
+    def _possible(self, scheme: schemes.Scheme) -> list[Context]:
+        """The context of training, and those of evaluation that the scheme can read in."""
+        named = contexts.of_evaluation(self.config).values()
+        possible = (context for context in named if not contexts.obstacle(scheme, context))
+        return list(dict.fromkeys([self._context, *possible]))
 
     def init(self, key: jax.Array) -> Params:
         return self._trained.init(key, models.Tokens(jnp.zeros((1, 1), jnp.int32)))["params"]
@@ -95,7 +121,7 @@ class LanguageModel(Task):
         return self._tuning.rate(name) if self._tuning else 1.0
 
     def batches(self, start: int) -> Iterator[Batch]:
-        data, stream = self.config.data, self._data.streams["train"]
+        data, stream = self.config.data, self._streams["train"]
         for step in itertools.count(start):
             batch = streams.training_batch(
                 stream, step, data.rows, data.segment_length, self.config.seed
@@ -122,12 +148,10 @@ class LanguageModel(Task):
 
     def test(self, params: Params, parallel: Parallel) -> dict[str, Any]:
         named = contexts.of_evaluation(self.config)
-        wanted = dict.fromkeys([self._context, *named.values()])
-        scheme = self.model.arch.position
-        possible = [context for context in wanted if not contexts.obstacle(scheme, context)]
+        possible = self._possible(self.model.arch.position)
         results: dict[str, Any] = {}
-        for split in filter(self._data.streams.__contains__, _PREFIXES):
-            prefix = _PREFIXES[split]
+        for split in filter(self._streams.__contains__, PREFIXES):
+            prefix = PREFIXES[split]
             losses = {
                 context: self._token_losses(params, parallel, split, context)
                 for context in tqdm.tqdm(possible, f"scoring {split}", leave=False, disable=None)
@@ -136,21 +160,20 @@ class LanguageModel(Task):
             for name, context in named.items():
                 score = _perplexity(losses[context]) if context in losses else None
                 results[f"{prefix}perplexity_{name}"] = score
-            arrays: dict[str, Any] = {name: losses[c] for name, c in named.items() if c in losses}
-            file = io.BytesIO()
-            np.savez(file, tokens=self._data.streams[split], **arrays)
-            atomic.write(self.folder / f"{split}.losses.npz", file.getvalue())
+            arrays = {name: losses[c] for name, c in named.items() if c in losses}
+            path = self.folder / f"{split}.losses.npz"
+            atomic.write_arrays(path, tokens=self._streams[split], **arrays)
         return {
             **results,
             "contexts": {name: context._asdict() for name, context in named.items()},
             "notes": self._notes(),
-            **self._data.counts,
+            **self._counts,
         }
 
     def summary(self, results: dict[str, Any]) -> str:
         rows = []
         for name, context in contexts.of_evaluation(self.config).items():
-            scores = [results[f"{prefix}perplexity_{name}"] for prefix in _PREFIXES.values()]
+            scores = [results[f"{prefix}perplexity_{name}"] for prefix in PREFIXES.values()]
             valid, test = ("-" if score is None else f"{score:.2f}" for score in scores)
             sizes = {field: str(size) for field, size in context._asdict().items()}
             rows.append({"perplexity": name, **sizes, "validation": valid, "test": test})
@@ -214,8 +237,8 @@ class LanguageModel(Task):
         self, params: Params, parallel: Parallel, split: str, context: Context
     ) -> np.ndarray:
         """Returns the loss of each token of the split, in order."""
-        stream = self._data.streams[split]
-        room = max(len(ids) for name, ids in self._data.streams.items() if name in _PREFIXES)
+        stream = self._streams[split]
+        room = max(len(ids) for name, ids in self._streams.items() if name in PREFIXES)
         batch = streams.evaluation_batch(stream, self.config.evaluation.rows, context.segment, room)
         losses = parallel(self._scorers(context.memory))(params, batch)
         # The padding comes after all the text, so no real token has attended to it.

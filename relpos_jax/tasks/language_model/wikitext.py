@@ -6,13 +6,10 @@ They are the paragraphs of WikiText-2's raw validation and test files (Merity et
 import re
 from collections.abc import Iterable
 
-from ml_collections import ConfigDict
-
-from relpos_jax.data import splits, text
+from relpos_jax.data import downloads, text
 
 NAME = "wikitext2_excerpt"
 
-_FILES = {"wikitext2": ("wiki.valid.raw", "wiki.test.raw")}
 _JOINS = {
     r" @(.)@ ": r"\1",
     r" ([.,;:!?%)\]]|'s\b|n't\b)": r"\1",
@@ -21,9 +18,9 @@ _JOINS = {
 }
 
 
-def read(data: ConfigDict) -> list[str]:
-    paths = splits.locate(ConfigDict({**data.to_dict(), "corpus": "wikitext2"}), _FILES)
-    return paragraphs(line for path in paths if path for line in text.read_lines(path))
+def read() -> list[str]:
+    paths = downloads.locate("wikitext2", ["wiki.valid.raw", "wiki.test.raw"])
+    return paragraphs(line for path in paths for line in text.read_lines(path))
 
 
 def paragraphs(lines: Iterable[str]) -> list[str]:

@@ -48,41 +48,23 @@ class Limits:
             )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Translator:
     """Translates each line in a shape that its own length decides.
 
     So not even rounding lets a translation depend on the other lines.
     """
 
-    def __init__(
-        self, model: models.EncoderDecoder, vocabulary: Vocabulary, limits: Limits
-    ) -> None:
-        self._vocabulary = vocabulary
-        self._limits = limits
-
-        def search(params: Params, batch: dict[str, jax.Array]) -> jax.Array:
-            ids, _ = models.beam_search(
-                model,
-                {"params": params},
-                models.Tokens(batch["source"], batch["source_segment_ids"]),
-                bos=BOS,
-                eos=EOS,
-                beam_size=limits.decode.beam_size,
-                alpha=limits.decode.alpha,
-                max_length=int(limits.of_output(batch["source"].shape[1])),
-                limits=batch["limits"],
-                banned=(PAD, UNKNOWN, BOS),
-            )
-            return ids
-
-        self._search = search
+    model: models.EncoderDecoder
+    vocabulary: Vocabulary
+    limits: Limits
 
     def __call__(
-        self, params: Params, parallel: Parallel, lines: Sequence[str], name: str, first: int
-    ) -> tuple[list[str], list[int]]:
-        """Returns one translation a line, and the line numbers of those that hit their limit."""
-        sources = self._vocabulary.encode(lines)
-        self._limits.check(sources, name, range(first, first + len(lines)))
+        self, params: Params, parallel: Parallel, lines: Sequence[str], name: str, first: int = 1
+    ) -> tuple[list[str], int]:
+        """Returns one translation a line, and how many of them hit their limit."""
+        sources = self.vocabulary.encode(lines)
+        self.limits.check(sources, name, range(first, first + len(lines)))
         self._warn_of_unknown(sources, name, first)
         translations, unfinished = [""] * len(lines), []
         search, buckets = parallel(self._search), self._buckets(sources)
@@ -93,17 +75,38 @@ class Translator:
             leave=False,
             disable=None,
         ):
-            limits = self._limits.of_output(batch["source_segment_ids"].sum(1))
+            limits = self.limits.of_output(batch["source_segment_ids"].sum(1))
             outputs = search(params, {**batch, "limits": limits})
             for row, index in enumerate(indices):
                 ids = outputs[row, : limits[row]]
-                translations[index] = self._vocabulary.decode(ids)
+                translations[index] = self.vocabulary.decode(ids)
                 if EOS not in ids:
                     unfinished.append(index + first)
-        return translations, sorted(unfinished)
+        if unfinished:
+            logger.warning(
+                "%s: %d of %d translations hit the length limit, the first on line %d. "
+                "decode.length_ratio and decode.length_extra set it.",
+                *(name, len(unfinished), len(lines), min(unfinished)),
+            )
+        return translations, len(unfinished)
+
+    def _search(self, params: Params, batch: dict[str, jax.Array]) -> jax.Array:
+        ids, _ = models.beam_search(
+            self.model,
+            {"params": params},
+            models.Tokens(batch["source"], batch["source_segment_ids"]),
+            bos=BOS,
+            eos=EOS,
+            beam_size=self.limits.decode.beam_size,
+            alpha=self.limits.decode.alpha,
+            max_length=int(self.limits.of_output(batch["source"].shape[1])),
+            limits=batch["limits"],
+            banned=(PAD, UNKNOWN, BOS),
+        )
+        return ids
 
     def _warn_of_unknown(self, sources: Ragged, name: str, first: int) -> None:
-        lost = [i for i in range(len(sources)) if self._vocabulary.is_unknown(sources[i])]
+        lost = [i for i in range(len(sources)) if self.vocabulary.is_unknown(sources[i])]
         if lost:
             logger.warning(
                 "warning: %s, line %d: the vocabulary has none of its pieces, so its translation "
@@ -116,10 +119,10 @@ class Translator:
         order = np.argsort(sources.lengths, kind="stable")
         lengths = sources.lengths[order]
         buckets = []
-        done, width = 1, self._limits.decode.width  # A blank line is one piece, and stays blank.
-        while done < self._limits.longest:
-            width = min(width, self._limits.longest)
-            rows = int(layouts.rows_within(self._limits.decode.batch_tokens, width))
+        done, width = 1, self.limits.decode.width  # A blank line is one piece, and stays blank.
+        while done < self.limits.longest:
+            width = min(width, self.limits.longest)
+            rows = int(layouts.rows_within(self.limits.decode.batch_tokens, width))
             members = Ragged.of(order[(done < lengths) & (lengths <= width), None].tolist())
             buckets.append(layouts.Bucket(layouts.Shape(rows, {"source": width}), members))
             done, width = width, width * _WIDTH_GROWTH

@@ -1,6 +1,5 @@
-"""From a config to checked, encoded pairs, and the vocabulary that stays with the run."""
+"""From pairs of sentences to a vocabulary and batches, with the checks on the way."""
 
-import dataclasses
 import logging
 from collections.abc import Collection
 
@@ -13,96 +12,73 @@ from relpos_jax.data.corpora import CORPORA
 from relpos_jax.data.parallel import Pairs
 from relpos_jax.data.vocabulary import UNKNOWN, Vocabulary
 from relpos_jax.errors import InputError
-from relpos_jax.storage import atomic
 from relpos_jax.tasks.sources import Source
 from relpos_jax.tasks.translation import outputs
 from relpos_jax.tasks.translation.decoding import Limits
 
 logger = logging.getLogger(__name__)
 
-VOCABULARY_FILE = "vocabulary.model"
 _VALIDATION_BUCKETS = 2
 _STREAMED_VOCABULARY_PAIRS = 500_000
 
 
-@dataclasses.dataclass(frozen=True)
-class Scored:
-    """The pairs of "valid" and "test", and what the results say about the data."""
+class Training:
+    """The batches of a corpus, and its counts. Learns a vocabulary unless it is given one."""
 
-    pairs: dict[str, Pairs]
-    counts: dict[str, int]
-    sources: dict[str, Source]
-
-
-@dataclasses.dataclass(frozen=True)
-class Prepared(Scored):
-    """All that training and scoring read."""
-
-    batches: batching.ShuffledBatches | streaming.StreamedBatches
-    valid_batches: list[dict[str, np.ndarray]]
-
-
-def prepare(config: ConfigDict, folder: epath.Path, limits: Limits, learns: bool) -> Prepared:
-    """Reads and checks the corpus. Writes into the folder only once all of it has passed."""
-    data, corpus = config.data, CORPORA[config.data.corpus]
-    train, valid, test = corpus.read(data)
-    stream = corpus.stream(data) if corpus.stream else None
-    filled = _without_empty(train)
-    _show_first(filled, data)
-    if learns:
-        vocabulary = _learn_vocabulary(filled, stream, data)
-    else:
-        vocabulary = Vocabulary.load(folder / VOCABULARY_FILE)
-
-    examples = _within_length(_encode(vocabulary, filled), data, limits)
-    valid_examples = _encode(vocabulary, valid)
-    scored = {"valid": valid, "test": test}
-    _check_scored(scored, vocabulary, limits)
-    limits.check(valid_examples["target"], valid.target_name, valid.lines)
-    _warn_of_tight_limits(valid_examples, limits)
-    if config.train.init_from:
-        _warn_of_unknown(examples, train.name)
-
-    batches = (
-        _held(examples, config) if stream is None else _streamed(stream, vocabulary, config, limits)
-    )
-    valid_buckets = layouts.by_length(
-        valid_examples, data.batch_tokens, min(data.buckets, _VALIDATION_BUCKETS)
-    )
-    valid_batches = [batch for _, batch in batching.once_through(valid_examples, valid_buckets)]
-
-    counts = {
-        "train_pairs": len(examples["source"]),
-        "dropped_empty": len(train.sources) - len(filled.sources),
-        "dropped_long": len(filled.sources) - len(examples["source"]),
-        "vocab_size": len(vocabulary),
-    }
-    message = "%d training pairs (dropped: %d empty, %d too long); a vocabulary of %d pieces"
-    if stream is not None:
-        message = "Streaming %d stored pairs. A sample has " + message
-        counts = {"stored_pairs": len(stream)} | {
-            name if name == "vocab_size" else f"sample_{name}": n for name, n in counts.items()
+    def __init__(
+        self, pairs: Pairs, config: ConfigDict, limits: Limits, given: Vocabulary | None
+    ) -> None:
+        data, corpus = config.data, CORPORA[config.data.corpus]
+        stream = corpus.stream(data) if corpus.stream else None
+        filled = _without_empty(pairs)
+        _show_first(filled, data)
+        self.vocabulary = vocabulary = given or _learn_vocabulary(filled, stream, data)
+        examples = _within_length(_encode(vocabulary, filled), data, limits)
+        if config.train.init_from:
+            _warn_of_unknown(examples, pairs.name)
+        self.counts = {
+            "train_pairs": len(examples["source"]),
+            "dropped_empty": len(pairs.sources) - len(filled.sources),
+            "dropped_long": len(filled.sources) - len(examples["source"]),
         }
-    logger.info(message, *counts.values())
-    logger.info(
-        "Batches: %d an epoch, shapes: %d, padding: %.0f%%",
-        batches.steps_per_epoch,
-        batches.num_shapes,
-        100 * batches.padding,
-    )
-    if learns:
-        atomic.write(folder / VOCABULARY_FILE, vocabulary.model)
-    # A stream is known by its size and its sample, so that resuming need not read it all.
-    text = _text(filled)
-    known_by, inputs = (text, text) if stream is None else ([str(len(stream)), *text], None)
-    trained = Source.of(train.name, known_by, inputs).reading(_longest(examples))
-    sources = {"train": trained, **_sources(scored, data, vocabulary)}
-    return Prepared(scored, counts, sources, batches, valid_batches)
+        message = "%d training pairs (dropped: %d empty, %d too long); a vocabulary of %d pieces"
+        self.batches: batching.ShuffledBatches | streaming.StreamedBatches
+        if stream is None:
+            self.batches = _held(examples, config)
+            self.source = Source.of(pairs.name, _text(filled), _text(filled))
+        else:
+            self.batches = _streamed(stream, vocabulary, config, limits)
+            # A stream is known by its size and its sample, so that resuming need not read it all.
+            self.source = Source.of(pairs.name, [str(len(stream)), *_text(filled)], None)
+            sampled = {f"sample_{name}": count for name, count in self.counts.items()}
+            self.counts = {"stored_pairs": len(stream), **sampled}
+            message = "Streaming %d stored pairs. A sample has " + message
+        self.source = self.source.reading(_longest(examples))
+        self.counts["vocab_size"] = len(vocabulary)
+        logger.info(message, *self.counts.values())
+        logger.info(
+            "Batches: %d an epoch, shapes: %d, padding: %.0f%%",
+            *(self.batches.steps_per_epoch, self.batches.num_shapes, 100 * self.batches.padding),
+        )
 
 
-def prepare_scoring(
-    data: ConfigDict, folder: epath.Path, limits: Limits, splits: Collection[str]
-) -> Scored:
+def validation_batches(
+    pairs: Pairs, vocabulary: Vocabulary, data: ConfigDict, limits: Limits
+) -> list[dict[str, np.ndarray]]:
+    examples = _encode(vocabulary, pairs)
+    limits.check(examples["target"], pairs.target_name, pairs.lines)
+    too_long = examples["target"].lengths > limits.of_output(examples["source"].lengths)
+    if too_long.mean() > 0.01:
+        logger.warning(
+            "%d of %d validation references are longer than a translation may be. "
+            "Raise decode.length_ratio or decode.length_extra.",
+            *(too_long.sum(), len(too_long)),
+        )
+    buckets = layouts.by_length(examples, data.batch_tokens, min(data.buckets, _VALIDATION_BUCKETS))
+    return [batch for _, batch in batching.once_through(examples, buckets)]
+
+
+def read_again(data: ConfigDict, folder: epath.Path, splits: Collection[str]) -> dict[str, Pairs]:
     """Reads the pairs of `splits` for a finished run. A file takes the place of the corpus's."""
     scored = {split: corpora.read_file(data, split) for split in splits if data[split]}
     if len(scored) < len(splits):
@@ -115,18 +91,21 @@ def prepare_scoring(
                 f"it may have been trained on these. Restore the file, or set data.{split}."
             )
     _show_first(scored["test"], data)
-    _check_scored(scored, vocabulary := Vocabulary.load(folder / VOCABULARY_FILE), limits)
-    return Scored(scored, {}, _sources(scored, data, vocabulary))
+    return scored
 
 
-def _sources(
-    scored: dict[str, Pairs], data: ConfigDict, vocabulary: Vocabulary
-) -> dict[str, Source]:
-    sources = {}
-    for split, pairs in scored.items():
-        source = Source.of(pairs.name, _text(pairs), pairs.sources, split in corpora.held_out(data))
-        sources[split] = source.reading(_longest(_encode(vocabulary, pairs)))
-    return sources
+def scored_source(pairs: Pairs, vocabulary: Vocabulary, limits: Limits, is_held: bool) -> Source:
+    """Checks that the pairs can be scored, and returns their record."""
+    examples = _encode(vocabulary, pairs)
+    limits.check(examples["source"], pairs.source_name, pairs.lines)
+    sides = zip(pairs.lines, pairs.sources, pairs.targets, strict=False)
+    if lines := [line for line, a, b in sides if bool(a.strip()) != bool(b.strip())]:
+        logger.warning(
+            "%s, line %d: only one side has text. Such pairs (%d in all) are scored like any "
+            "other, so check that the sides are aligned.",
+            *(pairs.source_name, lines[0], len(lines)),
+        )
+    return Source.of(pairs.name, _text(pairs), pairs.sources, is_held).reading(_longest(examples))
 
 
 def _longest(examples: layouts.Examples) -> int:
@@ -138,24 +117,11 @@ def _show_first(pairs: Pairs, data: ConfigDict) -> None:
         "The first pair of %s is on line %d:\n  %s: %.200s\n  %s: %.200s",
         *(pairs.name, pairs.lines[0], data.source, pairs.sources[0], data.target, pairs.targets[0]),
     )
-    if data.source == data.target and pairs.sources == pairs.targets:
-        logger.warning(
-            "warning: data.source and data.target are both %s, so each sentence is its own "
-            "translation, and the model learns to copy.",
-            data.source,
-        )
-    elif data.source == data.target:
-        logger.warning(
-            "warning: data.source and data.target are both %s. Check that the pair above has its "
-            "sides the right way round.",
-            data.source,
-        )
-
-
-def _check_scored(scored: dict[str, Pairs], vocabulary: Vocabulary, limits: Limits) -> None:
-    for pairs in scored.values():
-        limits.check(vocabulary.encode(pairs.sources), pairs.source_name, pairs.lines)
-        _warn_of_empty_sides(pairs)
+    if data.source == data.target:
+        doubt = "Check that the pair above has its sides the right way round."
+        if pairs.sources == pairs.targets:
+            doubt = "So each sentence is its own translation, and the model learns to copy."
+        logger.warning("warning: data.source and data.target are both %s. %s", data.source, doubt)
 
 
 def _warn_of_unknown(examples: layouts.Examples, name: str) -> None:
@@ -252,26 +218,3 @@ def _within_length(
                 "Raise that, or lower data.max_length to drop such pairs."
             )
     return {name: field.select(kept) for name, field in examples.items()}
-
-
-def _warn_of_empty_sides(scored: Pairs) -> None:
-    sides = zip(scored.lines, scored.sources, scored.targets, strict=False)
-    if lines := [line for line, a, b in sides if bool(a.strip()) != bool(b.strip())]:
-        logger.warning(
-            "%s, line %d: only one side has text. Such pairs (%d in all) are scored like any "
-            "other, so check that the sides are aligned.",
-            scored.source_name,
-            lines[0],
-            len(lines),
-        )
-
-
-def _warn_of_tight_limits(valid: layouts.Examples, limits: Limits) -> None:
-    too_long = valid["target"].lengths > limits.of_output(valid["source"].lengths)
-    if too_long.mean() > 0.01:
-        logger.warning(
-            "%d of %d validation references are longer than a translation may be. "
-            "Raise decode.length_ratio or decode.length_extra.",
-            too_long.sum(),
-            len(too_long),
-        )

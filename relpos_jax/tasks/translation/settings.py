@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from relpos_jax import config as configs
 from relpos_jax.data import splits
 from relpos_jax.data.corpora import CORPORA
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 
 _LEAST = {
     "data.vocab_size": 5,
@@ -98,9 +98,9 @@ def defaults() -> ConfigDict:
     return configs.for_task("translation", SECTIONS)
 
 
-def check(config: ConfigDict, *, scoring: bool = False) -> None:
+def check(config: ConfigDict) -> None:
     """Raises `InputError` for a setting that no corpus could be used with."""
     for name, least in _LEAST.items():
         if not least <= config[name] < math.inf:
             raise InputError(f"{name} is {config[name]}. Use a number from {least} up.")
-    splits.check(config.data, CORPORA, scoring=scoring)
+    checks.choice("data.corpus", config.data.corpus, CORPORA)

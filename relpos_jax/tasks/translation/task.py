@@ -13,8 +13,10 @@ from relpos_jax import models
 from relpos_jax.data import corpora, wmt
 from relpos_jax.data.corpora import CORPORA, Corpus
 from relpos_jax.data.parallel import Pairs
+from relpos_jax.data.splits import refuse_files
 from relpos_jax.data.vocabulary import BOS, EOS, PAD, UNKNOWN, Vocabulary
 from relpos_jax.metrics import translation as scores
+from relpos_jax.storage import atomic
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
 from relpos_jax.tasks.translation import decoding, outputs, preparation, settings
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_VOCABULARY_FILE = "vocabulary.model"
 _SAMPLES = 3
 _LABELS = ("source", "reference", "output")
 
@@ -43,25 +46,39 @@ class Translation(Task):
     """
 
     _sections = settings.SECTIONS
-    vocabulary_files = (preparation.VOCABULARY_FILE,)
+    vocabulary_files = (_VOCABULARY_FILE,)
     scoring_fields = settings.SCORING_FIELDS
 
     def prepare(self) -> None:
         self._check()
-        if self._corpus.compound_split:
-            wmt.require("wmt", "sacremoses")
-        self._data = preparation.prepare(self.config, self.folder, self._limits, self._is_new)
-        self._take(self._data)
+        self._require_moses()
+        data, given = self.config.data, None if self._is_new else self.vocabulary
+        train, valid, test = self._corpus.read(data)
+        self._training = preparation.Training(train, self.config, self._limits, given)
+        self.vocabulary, self._counts = self._training.vocabulary, self._training.counts
+        self._take({"valid": valid, "test": test})
+        self._valid = preparation.validation_batches(valid, self.vocabulary, data, self._limits)
+        self.sources = {"train": self._training.source, **self.sources}
+        if not given:  # Only now, when all the data has passed.
+            atomic.write(self.folder / _VOCABULARY_FILE, self.vocabulary.model)
 
     def prepare_scoring(self, splits: Collection[str]) -> None:
-        settings.check(self.config, scoring=True)
+        settings.check(self.config)
         scores.bleu_metric(self._bleu_tokenizer)
+        self._require_moses()
+        self._counts = {}
+        self._take(preparation.read_again(self.config.data, self.folder, splits))
+
+    def _require_moses(self) -> None:
         if self._corpus.compound_split:
             wmt.require("wmt", "sacremoses")
-        self._take(preparation.prepare_scoring(self.config.data, self.folder, self._limits, splits))
 
-    def _take(self, scored: preparation.Scored) -> None:
-        self._scored, self.sources = scored, scored.sources
+    def _take(self, scored: dict[str, Pairs]) -> None:
+        self._scored, held = scored, corpora.held_out(self.config.data)
+        self.sources = {
+            split: preparation.scored_source(pairs, self.vocabulary, self._limits, split in held)
+            for split, pairs in scored.items()
+        }
         for note in self._held_out():
             logger.info("%s", note)
         for note in self._doubts():
@@ -76,6 +93,7 @@ class Translation(Task):
 
     def _check(self) -> None:
         settings.check(self.config)
+        refuse_files(self.config.data, CORPORA.keys() - {"files"})
         self._refuse_edges()
         scores.bleu_metric(self._bleu_tokenizer)
         if self._corpus.stream:
@@ -86,7 +104,7 @@ class Translation(Task):
         return self.model.init(key, tokens, tokens)["params"]
 
     def batches(self, start: int) -> Iterator[Batch]:
-        return self._data.batches.starting_at(start)
+        return self._training.batches.starting_at(start)
 
     def loss(
         self, params: Params, batch: Batch, carry: Carry, keys: jax.Array
@@ -95,28 +113,26 @@ class Translation(Task):
         return losses.sum(), weights.sum(), carry
 
     def validate(self, params: Params, parallel: Parallel) -> dict[str, float]:
-        row_losses = parallel(self._validation_losses)
-        sums = [np.sum(row_losses(params, b), 1, float) for b in self._data.valid_batches]
+        row_losses = parallel(self._row_losses)
+        sums = [np.sum(row_losses(params, b), 1, float) for b in self._valid]
         total, weight = np.sum(sums, 0)
         return {"loss": float(total / weight)}
 
     def test(self, params: Params, parallel: Parallel) -> dict[str, Any]:
-        by_split = {x: self._score(params, parallel, x, y) for x, y in self._scored.pairs.items()}
+        by_split = {x: self._score(params, parallel, x, y) for x, y in self._scored.items()}
         valid = by_split.get("valid", {})
         return {
             **by_split["test"],
             **{f"valid_{name}": value for name, value in valid.items() if "signature" not in name},
             "direction": f"{self.config.data.source}-{self.config.data.target}",
-            **self._scored.counts,
+            **self._counts,
             "notes": [*self._held_out(), *self._doubts()],
         }
 
     def summary(self, results: dict[str, Any]) -> str:
-        rows = list(
-            zip(*(outputs.read(self.folder, "test", x) for x in outputs.KINDS), strict=True)
-        )
+        samples = (outputs.read(self.folder, "test", kind)[:_SAMPLES] for kind in outputs.KINDS)
         lines = []
-        for row in rows[:_SAMPLES]:
+        for row in zip(*samples, strict=True):
             for name, sentence in zip(_LABELS, row, strict=True):
                 lines.append(f"{name:>9}: {' '.join(sentence.split())}")
             lines.append("")
@@ -144,13 +160,11 @@ class Translation(Task):
         sources, targets = (
             self.vocabulary.encode(outputs.read(self.folder, "test", x)) for x in outputs.KINDS[:2]
         )
-        inputs = (
-            (sources[i].tolist(), [BOS, *targets[i][:-1].tolist()]) for i in range(len(sources))
-        )
-        return list(map(Probe, inputs))
+        rows = range(len(sources))
+        return [Probe((sources[i].tolist(), [BOS, *targets[i][:-1].tolist()])) for i in rows]
 
     def _held_out(self) -> list[str]:
-        data, scored = self.config.data, self._scored.pairs
+        data, scored = self.config.data, self._scored
         return [
             f"The {len(scored[split].sources):,} {split} pairs are held out of "
             f"{scored[split].name}, chosen with data.split_seed={data.split_seed}."
@@ -161,7 +175,7 @@ class Translation(Task):
     def _doubts(self) -> list[str]:
         """What a reader of the scores has to know."""
         notes = []
-        for split, pairs in self._scored.pairs.items():
+        for split, pairs in self._scored.items():
             if pairs.normalised_targets:
                 notes.append(
                     f"{pairs.normalised_targets} of {len(pairs.targets)} {split} references were "
@@ -188,12 +202,12 @@ class Translation(Task):
 
         Messages call the lines `name`, and number them from `first_line`.
         """
-        settings.check(self.config, scoring=True)
-        return self._translate(params, parallel, lines, name, first_line)[0]
+        settings.check(self.config)
+        return self._translator(params, parallel, lines, name, first_line)[0]
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.load(self.folder / preparation.VOCABULARY_FILE)
+        return Vocabulary.load(self.folder / _VOCABULARY_FILE)
 
     @functools.cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -223,17 +237,13 @@ class Translation(Task):
         usual = self._corpus.bleu_tokenizer or scores.tokenizer_for(self.config.data.target)
         return usual if name == "auto" else name
 
-    # These two are cached because compilations are found again by the function's identity.
+    # Cached because compilations are found again by the function's identity.
     @functools.cached_property
     def _translator(self) -> decoding.Translator:
         return decoding.Translator(self.model, self.vocabulary, self._limits)
 
-    @functools.cached_property
-    def _validation_losses(self) -> functools.partial[tuple[jax.Array, jax.Array]]:
-        return functools.partial(self._row_losses, keys=None, label_smoothing=0.0)
-
     def _row_losses(
-        self, params: Params, batch: Batch, keys: jax.Array | None, label_smoothing: float
+        self, params: Params, batch: Batch, keys: jax.Array | None = None, smoothing: float = 0.0
     ) -> tuple[jax.Array, jax.Array]:
         arrays = {name: jnp.asarray(array) for name, array in batch.items()}
         labels, segments = arrays["target"], arrays["target_segment_ids"]
@@ -246,30 +256,15 @@ class Translation(Task):
             models.Tokens(inputs, segments),
             key=keys,
         )
-        losses = models.cross_entropy(logits, labels, label_smoothing)
+        losses = models.cross_entropy(logits, labels, smoothing)
         is_real = segments != 0
         return losses.sum(1, where=is_real), is_real.sum(1, jnp.float32)
-
-    def _translate(
-        self, params: Params, parallel: Parallel, lines: Sequence[str], name: str, first: int = 1
-    ) -> tuple[list[str], int]:
-        translations, unfinished = self._translator(params, parallel, lines, name, first)
-        if unfinished:
-            logger.warning(
-                "%s: %d of %d translations hit the length limit, the first on line %d. "
-                "decode.length_ratio and decode.length_extra set it.",
-                name,
-                len(unfinished),
-                len(lines),
-                unfinished[0],
-            )
-        return translations, len(unfinished)
 
     def _score(
         self, params: Params, parallel: Parallel, split: str, pairs: Pairs
     ) -> dict[str, Any]:
         name = f"{split}.sources.txt"
-        hypotheses, unfinished = self._translate(params, parallel, pairs.sources, name)
+        hypotheses, unfinished = self._translator(params, parallel, pairs.sources, name)
         outputs.write(self.folder, split, pairs.sources, pairs.targets, hypotheses)
         results = scores.score(hypotheses, pairs.targets, tokenizer=self._bleu_tokenizer)
         if self._corpus.compound_split:

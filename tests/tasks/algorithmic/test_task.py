@@ -96,7 +96,7 @@ def test_the_test_data_s_digest_ignores_only_the_scratchpad(tmp_path):
         {"data.problem": "copy_twice"},
     ]
     tasks = [toy.make_task(tmp_path / str(i), **own) for i, own in enumerate(changes)]
-    bare, working, copy, twice = (task._data.facts()["test_sha256"] for task in tasks)
+    bare, working, copy, twice = (task.fingerprints()["test"]["sha256"] for task in tasks)
     assert bare == working != copy != twice
 
 

@@ -97,15 +97,24 @@ def test_a_fade_reaches_the_model_and_frees_the_test_from_the_table(tmp_path):
     assert set(tokens.gate.tolist()) == {0.75}
 
 
+def counts(task):
+    """The results of a model that says nothing, which need no compilation."""
+
+    def silent(params, batch):
+        return np.zeros(batch["ids"].shape), np.zeros(batch["ids"].shape, int)
+
+    return task.test(None, lambda function: silent)
+
+
 def test_validation_is_held_out_and_long_examples_are_counted(tmp_path):
-    facts = prepared(tmp_path, **{"data.valid": "", "data.max_length": 14})._data.facts
+    facts = counts(prepared(tmp_path, **{"data.valid": "", "data.max_length": 14}))
     assert facts["valid_examples"] == 10 and facts["dropped_examples"] > 0
     assert facts["train_examples"] + facts["dropped_examples"] == 90
 
 
 def test_one_file_is_enough(tmp_path):
     task = prepared(tmp_path, **{"data.valid": "", "data.test": ""})
-    sizes = [task._data.facts[f"{name}examples"] for name in ("train_", "valid_", "")]
+    sizes = [counts(task)[f"{name}examples"] for name in ("train_", "valid_", "")]
     assert sizes == [80, 10, 10]
     held = task.fingerprints()["test"]
     task.config.data.valid = task.config.data.train

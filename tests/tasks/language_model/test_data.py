@@ -9,8 +9,8 @@ from relpos_jax import config as configs
 from relpos_jax.data import downloads
 from relpos_jax.errors import InputError
 from relpos_jax.pretrained.tokenizer import load_learned
-from relpos_jax.tasks.language_model import contexts, preparation, streams
-from tests.tasks.language_model.toy import configure, make_task
+from relpos_jax.tasks.language_model import LanguageModel, contexts, preparation, streams
+from tests.tasks.language_model.toy import make_task
 
 
 @pytest.mark.parametrize("size", [1, 5, 24, 25, 100])
@@ -46,11 +46,17 @@ def test_contexts_are_multiples_of_the_training_one():
     }
 
 
+def encoded(task):
+    texts = preparation.read(task.config.data, ("train", "valid", "test"))
+    return {split: preparation.stream(task.tokenizer, text.lines) for split, text in texts.items()}
+
+
 def test_penn_treebank_has_the_tokens_of_published_perplexities(data_dir, tmp_path):
     assert (data_dir / "ptb").is_dir()
-    counts = preparation.prepare(configs.load("ptb").data, epath.Path(tmp_path), None).counts
-    sizes = [counts[name] for name in ("vocab_size", "train_tokens", "valid_tokens", "tokens")]
-    assert sizes == [10_000, 929_589, 73_760, 82_430]
+    task = LanguageModel(configs.load("ptb"), epath.Path(tmp_path))
+    task.prepare()
+    sizes = [len(ids) for ids in encoded(task).values()]
+    assert (task.tokenizer.vocab_size, sizes) == (10_000, [929_589, 73_760, 82_430])
 
 
 def test_a_named_corpus_is_left_to_the_downloader(tmp_path, monkeypatch):
@@ -58,41 +64,40 @@ def test_a_named_corpus_is_left_to_the_downloader(tmp_path, monkeypatch):
     monkeypatch.setattr(downloads, "locate", lambda *args: asked.append(args) or files)
     unset = {"data.train": "", "data.valid": "", "data.test": ""}
     make_task(tmp_path, **{"data.corpus": "ptb"}, **unset).prepare()
-    assert asked == [("ptb", ("ptb.train.txt", "ptb.valid.txt", "ptb.test.txt"))]
+    assert asked == [("ptb", ["ptb.train.txt", "ptb.valid.txt", "ptb.test.txt"])]
 
 
 def test_every_unknown_word_and_every_line_end_is_a_token(tmp_path):
-    data = configure(tmp_path).data
+    task = make_task(tmp_path, **{"evaluation.contexts": "1", "data.memory_length": 0})
     (tmp_path / "test").write_text("a x y <unk>\n\nb\n")
-    prepared = preparation.prepare(data, epath.Path(tmp_path / "run"), None)
-    tokenizer = load_learned(epath.Path(tmp_path / "run"), data.vocab_kind)
-    decoded = tokenizer.decode(prepared.streams["test"])
+    task.prepare()
+    results = task.test(None, lambda score: lambda params, batch: np.zeros(batch["targets"].shape))
+    decoded = task.tokenizer.decode(np.load(task.folder / "test.losses.npz")["tokens"])
     assert decoded == "a <unk> <unk> <unk> <eos> <eos> b <eos>"
-    assert [prepared.counts[x] for x in ("tokens", "words", "unknown_tokens")] == [8, 8, 3]
+    assert [results[x] for x in ("tokens", "words", "unknown_tokens")] == [8, 8, 3]
 
 
 @pytest.mark.parametrize("separator", [" ", "\n"])
 def test_one_file_is_split_into_subwords_without_loss(tmp_path, separator):
-    data = configure(tmp_path, **{"data.vocab_kind": "bpe", "data.vocab_size": 40}).data
-    data.update(valid="", test="")
+    task = make_task(tmp_path, **{"data.vocab_kind": "bpe", "data.vocab_size": 40})
+    task.config.data.update(valid="", test="")
     # The letter z first occurs far into what may be a single line.
     words = [f"{'w' if i < 3000 else 'z'}{i:04}" for i in range(4000)]
     (tmp_path / "train").write_text(separator.join(words))
-    prepared = preparation.prepare(data, epath.Path(tmp_path / "run"), None)
-    tokenizer = load_learned(epath.Path(tmp_path / "run"), data.vocab_kind)
-    parts = [tokenizer.decode(ids).split() for ids in prepared.streams.values()]
+    task.prepare()
+    tokenizer = load_learned(task.folder, "bpe")
+    parts = [tokenizer.decode(ids).split() for ids in encoded(task).values()]
     assert list(itertools.chain(*parts)) == words
     assert [len(part) for part in parts] == pytest.approx([3600, 200, 200], abs=1)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "char"])
 def test_subwords_spell_out_a_literal_unk(tmp_path, kind):
-    data = configure(tmp_path, **{"data.vocab_kind": kind}).data
+    task = make_task(tmp_path, **{"data.vocab_kind": kind})
     for split in ("train", "test"):
         (tmp_path / split).write_text("a <unk> b\n" * 20)
-    assert (
-        preparation.prepare(data, epath.Path(tmp_path / "run"), None).counts["unknown_tokens"] == 0
-    )
+    task.prepare()
+    assert task.tokenizer.unknown not in encoded(task)["test"]
 
 
 def test_a_run_keeps_to_its_vocabulary(tmp_path):

@@ -110,9 +110,9 @@ def test_a_masked_model_is_refused(tmp_path):
 
 
 def test_the_excerpt_of_wikitext_is_plain_prose(data_dir):
-    names, lines = preparation._read(configs.load("retrofit").data)
-    train, valid, test = lines.values()
-    assert names["train"] == "wikitext2_excerpt" and (data_dir / "wikitext2").is_dir()
+    assert (data_dir / "wikitext2").is_dir()
+    texts = preparation.read(configs.load("retrofit").data, ("train", "valid", "test"))
+    train, valid, test = (text.lines for text in texts.values())
     assert train[0].startswith("Homarus gammarus, known as the European lobster or common lobster,")
     assert len(" ".join(train)) / len(" ".join(valid + test)) == pytest.approx(9, abs=0.01)
     assert not any("@-@" in line or line.startswith("=") for line in train)

@@ -231,7 +231,7 @@ def test_the_first_pair_is_shown_and_equal_sides_are_pointed_out(corpus, caplog)
     assert f"line 1:\n  en: {source}\n  de: {target}" in caplog.text and "both" not in caplog.text
     shutil.rmtree(corpus / "run")
     make_task(corpus, **{"data.target": "en"}).prepare()
-    assert "are both en, so each sentence is its own translation" in caplog.text
+    assert "are both en. So each sentence is its own translation" in caplog.text
 
 
 def test_one_file_is_enough(trained, corpus):

@@ -127,7 +127,7 @@ def test_a_bucket_is_copied_once(built, tmp_path, monkeypatch, caplog):
 
 def test_an_epoch_holds_the_pairs_that_fit_and_resumes_exactly(splits, tmp_path, monkeypatch):
     task = prepared(tmp_path)
-    steps = task._data.batches.steps_per_epoch
+    steps = task._training.batches.steps_per_epoch
     batches = list(itertools.islice(task.batches(0), steps + 2))
     assert jax.tree.map(np.shape, batches[0]) == jax.tree.map(np.shape, task.sketch()[0])
     seen = [
@@ -141,7 +141,7 @@ def test_an_epoch_holds_the_pairs_that_fit_and_resumes_exactly(splits, tmp_path,
     ]
     fitting = [pair for pair in splits[0] if task.vocabulary.encode(pair).lengths.max() <= 128]
     assert sorted(seen) == sorted(tuple(" ".join(s.split()) for s in pair) for pair in fitting)
-    assert task._data.counts == {
+    assert task._training.counts == {
         "stored_pairs": 504,
         "sample_train_pairs": len(fitting),
         "sample_dropped_empty": 1,
@@ -232,7 +232,7 @@ def test_a_run_reports_both_kinds_of_bleu(splits, tmp_path, monkeypatch):
 
     # A system that gets all but the hyphens right, which tells the two scores apart.
     spaced = {en: de.replace("-", " ") for en, de in splits[1] + splits[2]}
-    monkeypatch.setattr(run.task, "_translate", lambda *a: ([spaced[s] for s in a[2]], 0))
+    monkeypatch.setattr(run.task, "_translator", lambda *a: ([spaced[s] for s in a[2]], 0))
     results = run.task.test(run.params, run.parallel)
     hypotheses, references = zip(*((spaced[en], de) for en, de in splits[2]), strict=True)
     expected = scores.compound_split_bleu(hypotheses, references, "de")
