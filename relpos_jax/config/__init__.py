@@ -162,10 +162,10 @@ def _of_script(file: Path) -> ConfigDict:
         config = definitions["get_config"]() if "get_config" in definitions else None
     except ModuleNotFoundError as error:
         raise InputError(f"{file}: {error}. Install it, or put it beside that file.") from error
-    except (AttributeError, KeyError, TypeError, SyntaxError) as error:
+    except SyntaxError as error:
+        raise InputError(f"{file} is not valid Python: {error}") from error
+    except (AttributeError, KeyError, TypeError) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        if isinstance(error, SyntaxError):
-            raise InputError(f"{file} is not valid Python: {error}") from error
         if "ml_collections" not in frames[-1].filename:
             raise
         line = [frame.lineno for frame in frames if frame.filename == str(file)][-1]

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from flax import traverse_util
 from ml_collections import ConfigDict
 
 from relpos_jax.errors import InputError
@@ -27,13 +28,12 @@ CHANGEABLE = INCIDENTAL | {"train.steps", "train.eval_every", "train.checkpoint_
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the leaves of nested dicts by dotted name."""
-    flat = {}
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            flat.update({f"{name}.{inner}": leaf for inner, leaf in flatten(value).items()})
-        else:
-            flat[name] = value
-    return flat
+    return traverse_util.flatten_dict(dict(values), sep=".")
+
+
+def differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Returns the names that have another value on each side, or none on one of them."""
+    return [name for name in sorted({*old, *new}) if old.get(name, ...) != new.get(name, ...)]
 
 
 def with_tuples(value: Any) -> Any:

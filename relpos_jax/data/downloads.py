@@ -31,13 +31,13 @@ def locate(name: str, files: Sequence[str]) -> list[epath.Path]:
         return [local[file] or _download(name, file) for file in files]
     except (OSError, ValueError, KeyError) as error:  # Network or disk, checksum, archive.
         where = folder or f"$RELPOS_DATA_DIR/{name}"
-        wanted = [f"  {where}/{file}  from {data_set.address(file)}" for file in files]
+        wanted = [f"  {where}/{x}  from {data_set.address(x)}" for x in files if not local[x]]
         cause = str(error) if isinstance(error, ValueError) else _root_cause(error)
         raise InputError(
             f"The data set {name} is not on this machine, and downloading it failed: {cause}\n"
             + ("Put" if root else "Set RELPOS_DATA_DIR to a folder, and put")
             + " these files there, gzipped or not:\n"
-            + "\n".join(line for file, line in zip(files, wanted, strict=True) if not local[file])
+            + "\n".join(wanted)
         ) from None
 
 
@@ -62,10 +62,9 @@ def _local_copy(
 def _matches(path: epath.Path, sha256: str) -> bool:
     try:
         content = path.read_bytes()
-        return sha256 in (
-            _digest(content),
-            path.suffix == ".gz" and _digest(gzip.decompress(content)),
-        )
+        if _digest(content) != sha256 and path.suffix == ".gz":
+            content = gzip.decompress(content)
+        return _digest(content) == sha256
     except (OSError, EOFError, zlib.error):
         return False  # The reader will say what is wrong with it.
 

@@ -30,6 +30,7 @@ class Pairs:
     lines: Sequence[int] = range(1, 2**62)
     """The line of the file that each pair is on."""
     normalised_lines: frozenset[int] = frozenset()
+    """Those whose target differs from the file's, which a score against them must own up to."""
 
     @classmethod
     def normalised(cls, sources: list[str], targets: list[str], *place: Any) -> "Pairs":
@@ -38,11 +39,6 @@ class Pairs:
         forms = zip(pairs.lines, targets, pairs.targets, strict=False)
         changed = frozenset(line for line, given, in_nfc in forms if given != in_nfc)
         return dataclasses.replace(pairs, normalised_lines=changed)
-
-    @property
-    def normalised_targets(self) -> int:
-        """How many targets differ from the file's, which a score against them must own up to."""
-        return len(self.normalised_lines)
 
     @property
     def name(self) -> str:

@@ -8,12 +8,11 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
-import filelock
 import sentencepiece
 from etils import epath
 
 from relpos_jax.data.ragged import Ragged, chunks
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.storage import atomic, paths
 
 logger = logging.getLogger(__name__)
@@ -42,8 +41,7 @@ class Vocabulary:
     @classmethod
     def train(cls, lines: Sequence[str], size: int, kind: str = "bpe") -> "Vocabulary":
         """Learns `size` pieces, special ones included. On too little text it warns of fewer."""
-        if kind not in KINDS:
-            raise InputError(f"data.vocab_kind is {kind!r}. Choose from {', '.join(KINDS)}.")
+        checks.choice("data.vocab_kind", kind, KINDS)
         sample = lines[:: 1 + len(lines) // _MOST_TRAINING_LINES]
         model = io.BytesIO()
         try:
@@ -90,29 +88,20 @@ class Vocabulary:
         digest = hashlib.sha256(epath.Path(__file__).read_bytes())  # It holds the other settings.
         for line in (f"{sentencepiece.__version__} {size} {kind}", *lines):
             digest.update(f"{line}\n".encode())
-        path = paths.cache() / "vocabularies" / f"{digest.hexdigest()}.model"
-        try:
-            with filelock.FileLock(f"{path}.lock"):
-                with contextlib.suppress(InputError):
-                    return cls.load(path)
-                logger.info("Learning the vocabulary, once for all runs on this machine.")
-                vocabulary = cls.train(lines, size, kind)
-                atomic.write(path, vocabulary.model)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {path.parent}: {error.strerror}. "
-                "Make room there, or set XDG_CACHE_HOME to another folder."
-            ) from None
+        with paths.in_cache("vocabularies", f"{digest.hexdigest()}.model") as path:
+            with contextlib.suppress(InputError):
+                return cls.load(path)
+            logger.info("Learning the vocabulary, once for all runs on this machine.")
+            vocabulary = cls.train(lines, size, kind)
+            atomic.write(path, vocabulary.model)
         return vocabulary
 
     @classmethod
     def load(cls, path: epath.Path) -> "Vocabulary":
         """Opens a file that holds a vocabulary's `model`."""
-        try:
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
             if model := path.read_bytes():
                 return cls(model)
-        except (OSError, RuntimeError, ValueError):
-            pass
         raise InputError(f"The vocabulary {path} is missing or damaged. Restore it from a copy.")
 
     def __len__(self) -> int:

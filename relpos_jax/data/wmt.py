@@ -6,7 +6,6 @@ import logging
 import os
 from typing import Any
 
-import filelock
 from etils import epath
 
 from relpos_jax.data import text
@@ -135,20 +134,14 @@ def _local_copy(folder: epath.Path) -> epath.Path:
     """Copies remote files into the cache once, where training would fetch them every epoch."""
     with paths.reading(info := folder / "dataset_info.json"):
         identity, files = os.fspath(folder).encode() + info.read_bytes(), list(folder.iterdir())
-    copy = paths.cache() / "wmt14_copies" / hashlib.sha256(identity).hexdigest()[:16]
-    try:
-        with filelock.FileLock(f"{copy}.lock"):
-            # A placeholder for the folder is listed as the folder itself.
-            if wanted := [f for f in files if f != folder and not (copy / f.name).exists()]:
-                logger.info("Copying %d files from %s to %s.", len(wanted), folder, copy)
-            for file in wanted:
-                with paths.reading(file):
-                    content = file.read_bytes()
-                atomic.write(copy / file.name, content)
-    except OSError as error:
-        raise InputError(
-            f"Cannot copy {folder} into {copy}: {error.strerror}. Make room for it there."
-        ) from None
+    with paths.in_cache("wmt14_copies", hashlib.sha256(identity).hexdigest()[:16]) as copy:
+        # A placeholder for the folder is listed as the folder itself.
+        if wanted := [f for f in files if f != folder and not (copy / f.name).exists()]:
+            logger.info("Copying %d files from %s to %s.", len(wanted), folder, copy)
+        for file in wanted:
+            with paths.reading(file):
+                content = file.read_bytes()
+            atomic.write(copy / file.name, content)
     return copy
 
 

@@ -1,7 +1,6 @@
 """The model of a run, from its config and the files in its folder."""
 
 import dataclasses
-import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,12 +66,7 @@ def load_run(folder: epath.Path) -> Model:
 def _of_other_task(config: dict[str, Any], folder: epath.Path) -> tuple[Model, Any]:
     """A user's task says itself what its model is, if it has a tokenizer."""
     name = config["task"]
-    try:
-        kind = pkgutil.resolve_name(name) if ":" in name else None
-    except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"Cannot import the task {name!r}: {error}. Is it on PYTHONPATH?"
-        ) from None
+    kind = code.resolve(name, "task") if ":" in name else None
     task = kind(ConfigDict(config), folder) if kind and hasattr(kind, "tokenizer") else None
     if task is None or not isinstance(task.model, Decoder):
         raise InputError(f"{folder} holds a run of the task {name}. Give a language_model run.")

@@ -23,10 +23,8 @@ class Folder:
     """The files of one run."""
 
     def __init__(self, workdir: epath.PathLike) -> None:
-        self.path = paths.locate(workdir)
+        self.path = paths.resolved(paths.locate(workdir))  # orbax needs absolute paths
         self.is_remote = paths.is_remote(self.path)
-        if not self.is_remote:
-            self.path = self.path.resolve()  # orbax needs absolute paths
         self.record = self.path / finished.RECORD
         self.results = self.path / finished.RESULTS
         self.metrics = self.path / "metrics.jsonl"
@@ -34,14 +32,8 @@ class Folder:
         self.checkpoints = self.path / "checkpoints"
         self.params = self.path / "params"
         self.previous = self.path / finished.PREVIOUS
-        self.outputs = (
-            self.results,
-            self.metrics,
-            self.events,
-            self.checkpoints,
-            self.params,
-            self.previous,
-        )
+        logs, weights = (self.metrics, self.events), (self.checkpoints, self.params, self.previous)
+        self.outputs = (self.results, *logs, *weights)
         self._trainer = self.path / ".trainer"
         self._lock, self._token = self.path / ".lock", uuid.uuid4().hex.encode()
 

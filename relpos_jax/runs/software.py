@@ -33,11 +33,8 @@ def _commit() -> str | None:
     try:
         if (root / ".git").exists():
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return (
-                subprocess.check_output(command, cwd=root, stderr=subprocess.DEVNULL)
-                .decode()
-                .strip()
-            )
+            said = subprocess.check_output(command, cwd=root, stderr=subprocess.DEVNULL, text=True)
+            return said.strip()
         origin = metadata.distribution("relpos-jax").read_text("direct_url.json")
         return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
     except (OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):

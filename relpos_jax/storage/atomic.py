@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from relpos_jax.errors import RunError
 from relpos_jax.storage import paths, remote
 
 
 def write(path: epath.Path, content: bytes) -> None:
     """Leaves either the old file or the whole new one, whenever the process dies."""
     if paths.is_remote(path):
-        return remote.write(path, content)
+        with remote.failing_as(RunError, "write to", path):
+            return remote.to_the_end(path.write_bytes, content)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Its own name, since the shards of a sweep all write one record at about the same time.
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

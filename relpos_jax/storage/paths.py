@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Iterator
 
+import filelock
 import platformdirs
 from etils import epath
 
@@ -14,6 +15,20 @@ from relpos_jax.errors import InputError
 def cache() -> epath.Path:
     """Returns our folder in the user's cache."""
     return epath.Path(platformdirs.user_cache_dir("relpos_jax"))
+
+
+@contextlib.contextmanager
+def in_cache(folder: str, name: str) -> Iterator[epath.Path]:
+    """Gives a path in the cache to one process at a time, which may then fill it."""
+    path = cache() / folder / name
+    try:
+        with filelock.FileLock(f"{path}.lock"):
+            yield path
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {path.parent}: {error.strerror}. "
+            "Make room there, or set XDG_CACHE_HOME to another folder."
+        ) from None
 
 
 def is_remote(path: epath.PathLike) -> bool:

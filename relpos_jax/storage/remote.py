@@ -35,11 +35,6 @@ def connect(path: epath.Path) -> None:
             path.exists()
 
 
-def write(path: epath.Path, content: bytes) -> None:
-    with failing_as(RunError, "write to", path):
-        to_the_end(path.write_bytes, content)
-
-
 def files(path: epath.Path) -> Iterator[epath.Path]:
     """Yields `path` if it is a file, or else all the files below it."""
     if path.is_dir():

@@ -1,10 +1,8 @@
 """Trees of arrays as checksummed orbax checkpoints, each of which appears whole or not at all."""
 
-import contextlib
 import json
 import tempfile
 import zlib
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,6 +12,15 @@ from etils import epath
 
 from relpos_jax.errors import InputError, RunError
 from relpos_jax.storage import paths, remote
+
+
+def name(path: jax.tree_util.KeyPath) -> str:
+    """Returns a leaf's name, such as `"output/kernel"`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def saved_steps(directory: epath.Path) -> list[int]:
@@ -37,10 +44,8 @@ def read(path: epath.Path, template: Any) -> tuple[Any, dict[str, Any]]:
         try:
             handler = ocp.PyTreeCheckpointHandler(**_alone())
             with ocp.Checkpointer(handler, **_alone()) as reader:
-                notes, tree = (
-                    read_notes(local),
-                    reader.restore(local, ocp.args.PyTreeRestore(target, as_stored)),
-                )
+                notes = read_notes(local)
+                tree = reader.restore(local, ocp.args.PyTreeRestore(target, as_stored))
         except Exception as error:  # orbax and tensorstore raise many kinds
             raise RunError(f"Cannot read {path}: {brief(error)}") from error
     if jax.tree.map(np.shape, tree) != jax.tree.map(np.shape, target):
@@ -101,23 +106,20 @@ class Writer:
     def start(self, path: epath.Path, tree: Any, notes: dict[str, Any]) -> None:
         """Starts writing a tree of NumPy arrays, with `notes` that must be plain JSON."""
         self.wait()
-        local, staging = path, contextlib.ExitStack()
+        self._latest = self._thread.submit(self._write, path, tree, notes)
+
+    def _write(self, path: epath.Path, tree: Any, notes: dict[str, Any]) -> None:
         if paths.is_remote(path):
-            folder = staging.enter_context(tempfile.TemporaryDirectory(prefix="relpos-"))
-            local = epath.Path(folder) / path.name
+            with tempfile.TemporaryDirectory(prefix="relpos-") as folder:
+                self._write(local := epath.Path(folder) / path.name, tree, notes)
+                discard(path)
+                return remote.copy(local, path)
         notes = {**notes, "checksum": _checksum(tree, notes)}
-        with _writing(local):
-            self._checkpointer.save(local, tree, force=True, custom_metadata=notes)
-
-        def finish() -> None:
-            with staging:
-                with _writing(local):
-                    self._checkpointer.wait_until_finished()
-                if local != path:
-                    discard(path)
-                    remote.copy(local, path)
-
-        self._latest = self._thread.submit(finish)
+        try:
+            self._checkpointer.save(path, tree, force=True, custom_metadata=notes)
+            self._checkpointer.wait_until_finished()
+        except Exception as error:
+            raise write_failure(path, error) from error
 
     def check(self) -> None:
         """Raises if a write has failed, without waiting for one."""
@@ -128,14 +130,6 @@ class Writer:
         """Returns once all that was started is stored."""
         if self._latest:
             self._latest.result()
-
-
-@contextlib.contextmanager
-def _writing(path: epath.Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise write_failure(path, error) from error
 
 
 def write_failure(path: Any, error: Exception) -> RunError:
@@ -151,9 +145,8 @@ def _alone() -> dict[str, Any]:
     from orbax.checkpoint.options import MultiprocessingOptions
 
     me = jax.process_index()
-    return {
-        "multiprocessing_options": MultiprocessingOptions(primary_host=me, active_processes={me})
-    }
+    options = MultiprocessingOptions(primary_host=me, active_processes={me})
+    return {"multiprocessing_options": options}
 
 
 def read_notes(path: epath.Path) -> dict[str, Any]:

@@ -49,16 +49,15 @@ def measure(named: Sequence[Named], count: int, unseen: bool) -> list[Measured]:
     """Analyses the runs on `count` test sequences. Distances are from the first run."""
     checks.integer("--examples", count, 1)
     runs = [training.open_run(folder) for _, folder in named]
-    probes, layers = runs[0].task.probes(unseen), _model(runs[0]).arch.num_layers
+    probes, layers = runs[0].task.probes(unseen), runs[0].model.arch.num_layers
     for (_, folder), run in zip(named[1:], runs[1:], strict=True):
-        if run.task.probes(unseen) != probes or _model(run).arch.num_layers != layers:
+        if run.task.probes(unseen) != probes or run.model.arch.num_layers != layers:
             raise InputError(
                 f"{folder} and {named[0][1]} differ in their test data, "
                 "vocabulary, scratchpad or number of layers. Analyse each on its own."
             )
-    chosen = [
-        probes[i] for i in np.linspace(0, len(probes) - 1, min(count, len(probes)), dtype=int)
-    ]
+    spread = np.linspace(0, len(probes) - 1, min(count, len(probes)), dtype=int)
+    chosen = [probes[i] for i in spread]
     widths = np.max([list(map(len, probe.inputs)) for probe in chosen], axis=0).tolist()
     distances, counts = np.zeros((len(runs), layers)), np.zeros((len(runs), attention.BINS))
     for probe in tqdm.tqdm(chosen, "attending", leave=False, disable=None):
@@ -83,12 +82,8 @@ def weights_on(run: training.Run, probe: Probe, widths: Sequence[int]) -> np.nda
         padded = np.pad(np.array([ids], np.int32), [(0, 0), (0, width - len(ids))])
         segments = (np.arange(width) < len(ids)).astype(np.int32)[None]
         arguments.append(models.Tokens(padded, segments))  # type: ignore[arg-type]
-    layers, length = _decoder_weights(_model(run), run.params, arguments), len(probe.inputs[-1])
+    layers, length = _decoder_weights(run.model, run.params, arguments), len(probe.inputs[-1])
     return np.stack([np.asarray(layer)[0, :, :length, :length] for layer in layers], dtype=float)
-
-
-def _model(run: training.Run) -> Any:
-    return run.task.model  # type: ignore[attr-defined]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -98,25 +93,21 @@ def _decoder_weights(model: Any, params: Any, arguments: list[models.Tokens]) ->
     return [layer["self_attention"]["attention_weights"][0] for layer in layers]
 
 
+@drawing.style()
 def write(named: Sequence[Named], output: Path, count: int, unseen: bool) -> str:
     """Writes attention.json and the figures into `output`, and returns a table."""
     measured = measure(named, count, unseen)
     rows = list(map(dataclasses.asdict, measured))
     versioned.write(output / "attention.json", {"examples": count, "unseen": unseen, "runs": rows})
-    with drawing.plain_text():
-        _histograms(measured).savefig(output / "attended_distance.png", dpi=drawing.DPI)
-        if len(measured) > 1:
-            _distances(measured).savefig(output / "attention_distance.png", dpi=drawing.DPI)
-    return tables.markdown(
-        [
-            {
-                "variant": tables.plain(run.name),
-                "seed": str(run.seed),
-                **{f"layer {i}": f"{x:.3f}" for i, x in enumerate(run.distance_by_layer, 1)},
-            }
-            for run in measured
-        ]
-    )
+    _histograms(measured).savefig(output / "attended_distance.png")
+    if len(measured) > 1:
+        _distances(measured).savefig(output / "attention_distance.png")
+    return tables.markdown(list(map(_row, measured)))
+
+
+def _row(run: Measured) -> dict[str, str]:
+    layers = {f"layer {i}": f"{x:.3f}" for i, x in enumerate(run.distance_by_layer, 1)}
+    return {"variant": tables.plain(run.name), "seed": str(run.seed), **layers}
 
 
 def _looks(measured: Sequence[Measured]) -> list[dict[str, Any]]:
@@ -139,7 +130,6 @@ def _distances(measured: Sequence[Measured]) -> Figure:
     ]
     axes.set(title=f"Distance from {reference.name}, seed {reference.seed}", xticks=layers)
     axes.set(xlabel="layer", ylabel="Jensen-Shannon divergence of nearest heads", ylim=(0, None))
-    axes.grid(alpha=0.3)
     labels = [f"{run.name}, seed {run.seed}" for run in others]
     drawing.legend(figure, lines, labels)
     return figure
@@ -154,7 +144,7 @@ def _histograms(measured: Sequence[Measured]) -> Figure:
     for run, look in zip(measured, _looks(measured), strict=True):
         panels[run.name].stairs(run.attended_distance, edges, label=f"seed {run.seed}", **look)
         panels[run.name].set(title=run.name, xlim=(0, 1), ylim=(0, top))
-        panels[run.name].legend(frameon=False, fontsize="small")
+        panels[run.name].legend(fontsize="small")
     figure.supxlabel("attended distance: 0 is the query, 1 the start", fontsize="medium")
     figure.supylabel("share of queries", fontsize="medium")
     return figure

@@ -58,16 +58,11 @@ def _as_variants(runs: Sequence[epath.Path]) -> list[Variant]:
     is_unique = len({run.name for run in runs}) == len(runs)
     for run in runs:
         config = of_record(finished.record(served := finished.serving(run)))
-        fields, seed, experiment = (
-            flatten(config.to_dict()),
-            str(config.seed),
-            seeds.identity_at(config, 0),
-        )
+        seed, experiment = str(config.seed), seeds.identity_at(config, 0)
         variant = next((x for key, x in variants if key == experiment and seed not in x.runs), None)
         if variant is None:
-            tested = dict(
-                fields, **{"data.test": fields.get("data.test") or fields.get("data.train")}
-            )
+            tested = flatten(config.to_dict())
+            tested["data.test"] = tested.get("data.test") or tested.get("data.train")
             group = ", ".join(str(tested[name]) for name in _OF_THE_TEST if tested.get(name))
             variant = Variant(run.name if is_unique else os.fspath(run), group, None, {}, {})
             variants.append((experiment, variant))

@@ -1,22 +1,39 @@
-"""What the studies' figures share."""
+"""What the studies' figures share, and the three files of a measurement."""
 
 import math
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-DPI = 90
+from relpos_jax.storage import versioned
 
 _COLOURS = (*(f"C{index}" for index in range(10)), "black", "gold", "navy", "lime")
+_STYLE: Any = {
+    "text.parse_math": False,  # A dollar sign in a name is not mathematics.
+    "axes.grid": True,
+    "grid.alpha": 0.3,
+    "legend.frameon": False,
+    "savefig.dpi": 90,
+}
 
 
-def plain_text() -> AbstractContextManager[None]:
-    """Draw and save under this, since a dollar sign in a name is not mathematics."""
-    return matplotlib.rc_context({"text.parse_math": False})
+def style() -> Any:
+    """Draw and save under this context, or in a function that it decorates."""
+    return matplotlib.rc_context(_STYLE)
+
+
+def write(results: dict[str, Any], show: Callable[[], tuple[str, Figure]], output: Path) -> str:
+    """Writes `output` and, beside it, the tables and the plot of `show`. Returns the tables."""
+    versioned.write(output, results)  # First, so that no fault of `show` can lose the numbers.
+    with style():
+        text, figure = show()
+        figure.savefig(output.with_suffix(".png"))
+    output.with_suffix(".md").write_text(f"{text}\n", encoding="utf-8")
+    return text
 
 
 def colour(row: int) -> str:
@@ -32,4 +49,4 @@ def panels(count: int, size: tuple[float, float], columns: int = 3) -> tuple[Fig
 
 
 def legend(figure: Figure, handles: Iterable[Any], labels: Iterable[str]) -> None:
-    figure.legend(handles, labels, loc="outside right center", frameon=False)
+    figure.legend(handles, labels, loc="outside right center")

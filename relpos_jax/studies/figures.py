@@ -2,13 +2,13 @@
 
 import logging
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
 
 from relpos_jax import training
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import intervals, translation
+from relpos_jax.storage import trees
 from relpos_jax.studies.drawing import colour, legend
 from relpos_jax.studies.outcomes import Arm
 
@@ -30,7 +30,7 @@ def scores(arms: list[Arm], metric: str) -> Figure | None:
     axes.set_yticks(range(len(arms)), [arm.variant.name for arm in arms])
     axes.set(xlabel=f"{metric}: each seed, the mean and its 95% interval")
     axes.set_ylim(len(arms) - 0.5, -0.5)
-    axes.grid(axis="x", alpha=0.3)
+    axes.grid(False, axis="y")
     return figure
 
 
@@ -47,7 +47,6 @@ def curves(arms: list[Arm]) -> Figure | None:
                 (line,) = axes.plot(*zip(*points, strict=True), style, color=colour(row), lw=0.8)
                 lines[arm.variant.name] = line
         axes.set(xlabel="step", ylabel=label)
-        axes.grid(alpha=0.3)
     legend(figure, lines.values(), lines)
     return figure
 
@@ -70,7 +69,6 @@ def bleu_by_length(arms: list[Arm]) -> Figure:
             means = np.mean([list(scores.values()) for scores in by_seed], axis=0)
             (lines[arm.variant.name],) = axes.plot(list(by_seed[0]), means, "o-", c=colour(row))
     axes.set(xlabel="words in the source", ylabel="test sacreBLEU, mean over seeds")
-    axes.grid(alpha=0.3)
     legend(figure, lines.values(), lines)
     return figure
 
@@ -91,6 +89,7 @@ def tables(arms: list[Arm]) -> Figure | None:
             image = axes.imshow(shown.T, "RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
             image.set_interpolation("nearest")
             figure.colorbar(image)
+            axes.grid(False)
             axes.set_title(f"{name}\n{title}", fontsize=9)
             axes.set(xlabel="row", ylabel=across)
             axes.locator_params(integer=True, min_n_ticks=1)
@@ -104,8 +103,8 @@ def _learned_tables(arm: Arm) -> dict[str, np.ndarray]:
         logger.warning("warning: the tables of '%s' are not drawn. %s", arm.variant.title, error)
         return {}
     found: dict[str, np.ndarray] = {}
-    for path, table in jax.tree.leaves_with_path(params):
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+    for name, table in trees.by_name(params).items():
+        names = name.split("/")
         if "position" in names and names[-1] in _TABLES and table.ndim in (2, 3):
             found.setdefault(f"{names[0]}, {names[-2]} {names[-1]}", np.asarray(table))
     return found

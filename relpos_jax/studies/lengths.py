@@ -91,7 +91,6 @@ def _panel(axes: Axes, arms: list[Arm], colours: Mapping[str, str]) -> None:
         axes.set(xscale="log", xlim=(first - 0.5, 1.2 * max(settings["data.test_lengths"])))
     else:
         axes.locator_params(axis="x", integer=True)
-    axes.grid(alpha=0.3)
 
 
 def _scored(arm: Arm) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from etils import epath
 from matplotlib.figure import Figure
@@ -17,7 +16,7 @@ from relpos_jax.metrics import intervals
 from relpos_jax.metrics import translation as scores
 from relpos_jax.metrics.intervals import Estimate
 from relpos_jax.metrics.tables import markdown, plain
-from relpos_jax.studies import figures, lengths, origins, outcomes, ranks
+from relpos_jax.studies import drawing, figures, lengths, origins, outcomes, ranks
 from relpos_jax.studies.outcomes import Arm, Outcome
 from relpos_jax.studies.rescoring import Scores
 from relpos_jax.sweeps.plan import Sweep
@@ -38,8 +37,7 @@ _CAPTIONS = {
 }
 
 
-# A dollar sign in a variant's name is not mathematics.
-@matplotlib.rc_context({"text.parse_math": False})
+@drawing.style()
 def write(
     sweeps: Sequence[Sweep],
     workdir: epath.PathLike,
@@ -180,7 +178,7 @@ def _save(drawn: dict[str, Figure | None], output: Path, prefix: str) -> list[st
     links, prefix = [], re.sub(r"\W", "_", prefix)
     for name, figure in drawn.items():
         if figure is not None:
-            figure.savefig(output / f"{prefix}_{name}.png", dpi=90)
+            figure.savefig(output / f"{prefix}_{name}.png")
             links.append(f"![{name.replace('_', ' ')}]({prefix}_{name}.png)")
             links.append(_CAPTIONS.get(name, ""))
     return links

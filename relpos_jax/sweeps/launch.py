@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import queue
@@ -77,7 +78,7 @@ def run(todo: Sequence[Job], slots: Sequence[Slot], patience: float = 60) -> lis
     started: list[subprocess.Popen[bytes]] = []
     starting, stopping = threading.Lock(), threading.Event()
 
-    def succeeds(job: Job) -> bool:
+    def fails(job: Job) -> bool:
         slot = free.get()
         with contextlib.ExitStack() as stack:
             stack.callback(free.put, slot)
@@ -87,10 +88,10 @@ def run(todo: Sequence[Job], slots: Sequence[Slot], patience: float = 60) -> lis
                 Folder(job.folder).await_turn(patience)
             except InputError as error:
                 job.failure = str(error)
-                return False
+                return True
             with starting:
                 if stopping.is_set():
-                    return False
+                    return True
                 logger.info("Training %s in %s", job.title, job.folder)
                 output = stack.enter_context(_appending(job.log))
                 start = len(job.log.read_bytes()) if job.log.exists() else 0
@@ -103,13 +104,11 @@ def run(todo: Sequence[Job], slots: Sequence[Slot], patience: float = 60) -> lis
             job.failure = _last_words(job.log, start)
         if not stopping.is_set():
             logger.info("%s %s", "FAILED:" if status else "Finished", job.title)
-        return status == 0
+        return status != 0
 
     with ThreadPoolExecutor(len(slots)) as threads:
         try:
-            return [
-                job for job, ok in zip(todo, threads.map(succeeds, todo), strict=True) if not ok
-            ]
+            return list(itertools.compress(todo, threads.map(fails, todo)))
         finally:
             with starting:
                 stopping.set()
@@ -144,14 +143,9 @@ def _start(job: Job, slot: Slot, output: IO[Any]) -> subprocess.Popen[bytes]:
         os.sched_setaffinity(0, slot.cores)  # Of this thread alone, whose child inherits it.
     # The child imports what this process can, such as a user's task in the current folder.
     environment = os.environ | slot.environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    script = bundled.files("experiments")["train"]
     return subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            tethered.__file__,
-            bundled.files("experiments")["train"],
-            *job.flags,
-        ],
+        [sys.executable, "-P", tethered.__file__, script, *job.flags],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,

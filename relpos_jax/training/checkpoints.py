@@ -74,10 +74,6 @@ class Checkpoints:
         """Returns the step with the lowest validation loss, if any has one."""
         return sorted(self._losses, key=self._losses.__getitem__)[:1]
 
-    def loss(self, step: int) -> float:
-        """Returns the validation loss that was measured at a step, such as the best."""
-        return self._losses[step]
-
     def regular(self) -> list[int]:
         """Returns the steps to average. An interruption's checkpoint must not change them."""
         every, last = self.train.checkpoint_every, self.train.steps

@@ -153,9 +153,8 @@ class Pmap(Jit):
 
     def split(self, tree: Any, parts: int = 1) -> Any:
         count = len(self.devices)
-        stacked = jax.tree.map(
-            lambda x: x.reshape(count, -1, *x.shape[1:]), _pad(tree, count * parts)
-        )
+        padded = _pad(tree, count * parts)
+        stacked = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), padded)
         return jax.device_put(stacked, self.by_rows)
 
     def join(self, tree: Any, rows: int) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from relpos_jax.config.fields import differing
 from relpos_jax.core.backends.report import platform_of
 from relpos_jax.errors import RunError
 from relpos_jax.runs.folder import Folder
@@ -115,18 +116,14 @@ class Loop:
             return fresh
         params = to_host(params)  # A step would otherwise donate arrays that the task still holds.
         given, wanted = (
-            {
-                jax.tree_util.keystr(k): f"{x.dtype}{x.shape}"
-                for k, x in jax.tree.leaves_with_path(p)
-            }
-            for p in (params, fresh.params)
+            {name: f"{x.dtype}{x.shape}" for name, x in trees.by_name(tree).items()}
+            for tree in (params, fresh.params)
         )
-        for name in sorted(given | wanted):
-            if given.get(name) != wanted.get(name):
-                raise ValueError(
-                    f"{type(self.task).__name__}.start_from gave {given.get(name)} for {name}, "
-                    f"where init has {wanted.get(name)}."
-                )
+        for name in differing(given, wanted):
+            raise ValueError(
+                f"{type(self.task).__name__}.start_from gave {given.get(name)} for {name}, where "
+                f"init has {wanted.get(name)}."
+            )
         return fresh._replace(params=params)
 
     def _batches(self, start: int) -> Iterator[Any]:

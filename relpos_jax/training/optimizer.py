@@ -9,6 +9,7 @@ import optax
 from ml_collections import ConfigDict
 
 from relpos_jax.errors import InputError, checks
+from relpos_jax.storage import trees
 
 
 def schedule(config: ConfigDict) -> Callable[[jax.typing.ArrayLike], jax.Array]:
@@ -76,6 +77,6 @@ def optimizer(config: ConfigDict) -> optax.GradientTransformation:
 
 def _decays(path: jax.tree_util.KeyPath, x: jax.Array) -> bool:
     """Biases and norms do not, though those of attention have an axis for the heads."""
-    *owners, name = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+    *owners, name = trees.name(path).split("/")
     is_table = "position" in owners and name == "bias"  # with a row for each label, as T5's
     return x.ndim > 1 and (is_table or not name.endswith(("bias", "scale")))

@@ -87,12 +87,11 @@ def reopen(folder: Folder, task: Task, step: int) -> None:
     config, record, now = task.config, versioned.read(folder.record), software.describe()
     made_from = lineage.made_from(task)
     if step:  # It no longer needs the run that it started from.
-        record[provenance.KEY] = provenance.carried_on(
-            record[provenance.KEY], made_from, folder.path
-        )
+        made_from = provenance.carried_on(record[provenance.KEY], made_from, folder.path)
     else:
-        record[provenance.KEY] = made_from | lineage.starting_weights(config)
+        made_from |= lineage.starting_weights(config)
         examples.write(folder.path, lineage.trained_on(task))
+    record[provenance.KEY] = made_from
     record[code.KEY] = code.of(all_parts(config.position.to_dict()))
     record["vocabulary_sha256"] = finished.digests(task.folder, task.vocabulary_files)
     folder.unfinish()
@@ -121,6 +120,5 @@ def _changes(folder: Folder, config: ConfigDict) -> dict[str, str]:
     old, new = fields.read_by(stored), fields.read_by(config)
     return {
         name: " -> ".join(repr(side[name]) if name in side else "absent" for side in (old, new))
-        for name in sorted(old | new)
-        if old.get(name, ...) != new.get(name, ...)
+        for name in fields.differing(old, new)
     }

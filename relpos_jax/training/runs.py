@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import logging
 import math
@@ -15,10 +14,11 @@ from ml_collections import ConfigDict
 
 from relpos_jax import tasks
 from relpos_jax.config import flatten, of_record
+from relpos_jax.config.fields import differing
 from relpos_jax.errors import InputError, RunError
 from relpos_jax.runs import code, finished, provenance
 from relpos_jax.runs.folder import Folder
-from relpos_jax.storage import outputs, remote, trees, versioned
+from relpos_jax.storage import outputs, paths, remote, trees, versioned
 from relpos_jax.tasks.base import Parallel, Params, Task
 from relpos_jax.training import caveats, hosts, lineage, resuming, warm_start, workspace
 from relpos_jax.training.config_checks import check_config
@@ -77,14 +77,12 @@ def train(
             workspace.prepare(task, folder, warm_start.borrow_vocabulary)
             loop = Loop(task, folder, parallel)
             hosts.on_first(resuming.reopen, folder, task, loop.progress.step)
-            count, kind = len(parallel.placement.devices), parallel.placement.devices[0].device_kind
-            logger.info(
-                "Training %s parameters on %d x %s.", f"{loop.parameter_count:,}", count, kind
-            )
+            used, size = parallel.placement.devices, f"{loop.parameter_count:,}"
+            logger.info("Training %s parameters on %d x %s.", size, len(used), used[0].device_kind)
             loop.run()
             return _finish(loop)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not paths.is_full(error):
                 raise
             raise trees.write_failure(folder.path, error) from error
 
@@ -120,12 +118,11 @@ def _check_hosts(config: ConfigDict) -> None:
     fields = {**flatten(config.to_dict()), "the source's hash": provenance.package()["sha256"]}
     first, *others = hosts.on_each(lambda: {name: repr(value) for name, value in fields.items()})
     for index, other in enumerate(others, 1):
-        for name in sorted(first | other):
-            if first.get(name) != other.get(name):
-                raise InputError(
-                    f"{name} is {first.get(name)} on host 0, but {other.get(name)} on host "
-                    f"{index}. Run the same command and code on every host."
-                )
+        for name in differing(first, other):
+            raise InputError(
+                f"{name} is {first.get(name)} on host 0, but {other.get(name)} on host {index}. "
+                "Run the same command and code on every host."
+            )
     if config.train.parallel == "pmap":
         raise InputError("train.parallel=pmap is for one host. Set it to jit or fsdp.")
 

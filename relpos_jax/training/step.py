@@ -9,6 +9,7 @@ import optax
 from ml_collections import ConfigDict
 
 from relpos_jax.errors import InputError
+from relpos_jax.storage.trees import name
 from relpos_jax.tasks.base import Batch, Carry, Params, Task
 from relpos_jax.training.optimizer import optimizer, schedule
 
@@ -77,11 +78,7 @@ def train_step(
 
 def _by_factor(function: Callable[[float, jax.Array], Any], task: Task, params: Params) -> Params:
     """Maps `function` over each parameter's rate factor and array."""
-
-    def apply(path: Any, x: jax.Array) -> Any:
-        return function(task.rate_factor(jax.tree_util.keystr(path, simple=True, separator="/")), x)
-
-    return jax.tree.map_with_path(apply, params)
+    return jax.tree.map_with_path(lambda at, x: function(task.rate_factor(name(at)), x), params)
 
 
 def _trained(task: Task, params: Params) -> Params:

@@ -231,8 +231,8 @@ def test_what_is_not_read_says_why(read, name, content, message):
 def test_every_format_counts_the_references_that_nfc_changed(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     pairs = parallel.read_pairs(str(tmp_path / name), "en", "de")
-    assert (pairs.normalised_targets, pairs.targets[-1], pairs.lines[-1]) == (1, "é", 3)
-    assert pairs.select([0]).normalised_targets == 0
+    assert (pairs.normalised_lines, pairs.targets[-1], pairs.lines[-1]) == ({3}, "é", 3)
+    assert not pairs.select([0]).normalised_lines
 
 
 def test_held_out_sources_leave_training_whatever_the_order_or_the_other_split():

@@ -109,16 +109,13 @@ def test_the_command_on_models_whose_attention_is_known(tmp_path, bucket, monkey
 def test_a_language_model_is_read_in_its_segments(tmp_path):
     task = text_toy.make_task(tmp_path)
     task.prepare()
-    np.savez(task.folder / "test.losses.npz", format=1, tokens=np.arange(8))
+    np.savez(task.folder / "test.losses.npz", tokens=np.arange(8))
     named = [("text", finish(task))]
     chosen = training.open_run(task.folder).task.probes(unseen=False)
     assert [probe.inputs for probe in chosen] == [([0, 1, 2],), ([3, 4, 5],), ([6, 7],)]
     assert sum(attention_report.measure(named, 2, False)[0].attended_distance) == pytest.approx(1)
     with pytest.raises(InputError, match="needs algorithmic runs"):
         attention_report.measure(named, 2, True)
-    np.savez(task.folder / "test.losses.npz", format=2, tokens=np.arange(8))
-    with pytest.raises(InputError, match="not in format 1"):
-        attention_report.measure(named, 2, False)
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def test_frozen_weights_have_no_moments():
 
 def test_weights_of_another_shape_and_training_nothing_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Tuned, "start_from", lambda _, params: {**params, "embedding": IMPORTED.T})
-    with pytest.raises(ValueError, match=r"float32\(8, 7\) for \['embedding'\].*float32\(7, 8\)"):
+    with pytest.raises(ValueError, match=r"float32\(8, 7\) for embedding.*float32\(7, 8\)"):
         train(configure("Tuned"), tmp_path)
     monkeypatch.setattr(Tuned, "rate_factor", lambda *_: 0)
     with pytest.raises(InputError, match="trains none"):

@@ -1,7 +1,6 @@
 """Running a model over one long input at a time, and keeping what has been measured."""
 
 import hashlib
-import io
 import uuid
 from pathlib import Path
 from typing import NamedTuple
@@ -51,9 +50,7 @@ class Reader:
 
     def score(self, job: Job) -> Scores:
         if not (path := self.path(job)).exists():
-            file = io.BytesIO()
-            np.savez(file, **_measure(job)._asdict())
-            atomic.write(epath.Path(path), file.getvalue())
+            atomic.write_arrays(epath.Path(path), **_measure(job)._asdict())
         with np.load(path) as stored:
             return Scores(**stored)
 

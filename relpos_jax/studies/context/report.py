@@ -8,17 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from relpos_jax.metrics import tables
-from relpos_jax.studies import measurement
+from relpos_jax.studies import drawing
 from relpos_jax.studies.context import methods
 from relpos_jax.studies.context.study import SLIDING, Row
-from relpos_jax.studies.drawing import colour
 
 Results = dict[str, Any]
 
 
 def write(results: Results, output: Path) -> str:
     """Writes `output` and, beside it, its .md and .png. Returns the tables."""
-    return measurement.write(results, lambda: (_markdown(results), _plot(results)), output)
+    return drawing.write(results, lambda: (_markdown(results), _plot(results)), output)
 
 
 def _markdown(results: Results) -> str:
@@ -30,6 +29,9 @@ def _markdown(results: Results) -> str:
     )
     if rows := results["losses"]:
         text = results["text"]
+        unknown = (
+            f" {count:,} tokens are unknown to it." if (count := text["unknown_tokens"]) else ""
+        )
         by_length: dict[str, dict[str, str]] = {}
         for row in rows:
             cells = by_length.setdefault(row["method"], {"method": row["method"]})
@@ -38,11 +40,7 @@ def _markdown(results: Results) -> str:
             f"Mean loss in nats by the length of the input. Samples from the start of "
             f"{tables.plain(text['name'])}: {settings['samples']}. `{SLIDING}` is the unchanged "
             f"model on the same tokens, reading {trained:,} at a time and moving on by "
-            f"{settings['stride']:,}."
-            + (
-                f" {text['unknown_tokens']:,} tokens are unknown to it."
-                * bool(text["unknown_tokens"])
-            ),
+            f"{settings['stride']:,}.{unknown}",
             tables.markdown(list(by_length.values())),
             f"The same by position, in inputs of {longest:,} tokens.",
             tables.markdown([_by_position(x, trained) for x in rows if x["length"] == longest]),
@@ -87,17 +85,17 @@ def _curves(axes: Axes, results: Results) -> None:
     rows = [row for row in results["losses"] if row["length"] == max(settings["lengths"])]
     for i, row in enumerate(rows):
         middles = [(x["start"] + x["stop"]) / 2 for x in row["by_position"]]
-        style = {"c": "black", "ls": "--", "zorder": 3} if i == 0 else {"c": colour(i - 1)}
+        style = {"c": "black", "ls": "--", "zorder": 3} if i == 0 else {"c": drawing.colour(i - 1)}
         axes.plot(middles, [x["loss"] for x in row["by_position"]], label=row["method"], **style)
     axes.axvline(settings["train_length"], color="grey", ls=":", label="training length")
     axes.set(xlabel="position", ylabel="loss in nats")
-    axes.grid(alpha=0.3)
-    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def _grid(axes: Axes, results: Results) -> None:
     rows, depths = results["passkeys"], results["settings"]["depths"]
     shares = np.reshape([row["found"] / row["trials"] for row in rows], (-1, len(depths)))
+    axes.grid(False)
     axes.imshow(shares, "Blues", vmin=0, vmax=1.6, aspect="auto")
     for i, row in enumerate(rows):
         y, x = divmod(i, len(depths))

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,15 @@ from relpos_jax.pretrained import loading
 from relpos_jax.pretrained.retrofitting import settled
 from relpos_jax.runs import software
 from relpos_jax.studies.context import methods, passkeys, texts
-from relpos_jax.studies.context.reader import Job, Reader, Scores
+from relpos_jax.studies.context.reader import Job, Reader
 
 logger = logging.getLogger(__name__)
 
 SLIDING = "sliding"
+_LEAST = {"samples": 1, "passkeys": 0, "seed": 0, "stride": 1, "train_length": 4}
 Row = dict[str, Any]
+Cell = tuple[Row, list[Job]]
+"""The labels of one row of the results, and the passes that it is made from."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +44,6 @@ class Settings:
     encoding: str = "utf-8"
 
 
-@dataclasses.dataclass(frozen=True)
-class Cell:
-    """One row of the results, and the passes that it is made from."""
-
-    labels: Row
-    passes: list[Job]
-
-
 def measure(source: str, text: str | None, settings: Settings, scratch: Path) -> dict[str, Any]:
     """Returns the results. `scratch` keeps the finished passes, for a call that was cut short."""
     if text is None and not settings.passkeys:
@@ -65,11 +60,8 @@ def measure(source: str, text: str | None, settings: Settings, scratch: Path) ->
         sizes = settings.samples, max(settings.lengths)
         ids = texts.read(text, settings.encoding, model.tokenizer, loading.is_run(source), *sizes)
         tokenizer = model.tokenizer  # Some give their end token a second job, as the unknown one.
-        unknown = (
-            0
-            if tokenizer.unknown in (tokenizer.bos, tokenizer.eos)
-            else int(np.sum(ids == tokenizer.unknown))
-        )
+        has_own = tokenizer.unknown not in (tokenizer.bos, tokenizer.eos)
+        unknown = int(np.sum(ids == tokenizer.unknown)) if has_own else 0
         digest = hashlib.sha256(ids.tobytes()).hexdigest()
         results["text"] = {"name": Path(text).name, "ids_sha256": digest, "unknown_tokens": unknown}
         of_losses = _loss_cells(model, variants, ids, settings)
@@ -79,23 +71,17 @@ def measure(source: str, text: str | None, settings: Settings, scratch: Path) ->
         for (method, length), variant in variants.items()
     ]
     reader = Reader(model, scratch)
-    _run(reader, [job for cell in of_losses + of_keys for job in cell.passes])
+    _run(reader, [job for _, passes in of_losses + of_keys for job in passes])
     edges = _edges(settings.lengths, model.train_length)
     return results | {
-        "losses": [_losses(cell, reader.score, edges, settings.samples) for cell in of_losses],
-        "passkeys": [_retrieval(cell, reader.score) for cell in of_keys],
+        "losses": [_losses(*cell, reader, edges, settings.samples) for cell in of_losses],
+        "passkeys": [_retrieval(*cell, reader) for cell in of_keys],
     }
 
 
 def _resolve(source: str, settings: Settings) -> tuple[pretrained.Model, Settings]:
     """Returns the model, and the settings with their defaults filled in."""
-    for name, least in {
-        "samples": 1,
-        "passkeys": 0,
-        "seed": 0,
-        "stride": 1,
-        "train_length": 4,
-    }.items():
+    for name, least in _LEAST.items():
         if getattr(settings, name) is not None:
             checks.integer(f"--{name}", getattr(settings, name), least)
     for name in ("lengths", "methods", "depths"):
@@ -136,12 +122,14 @@ def _loss_cells(
 ) -> list[Cell]:
     assert settings.stride and settings.lengths
     sliding = [job for sample in ids for job in texts.windows(model, sample, settings.stride)]
-    cells = [Cell({"method": SLIDING, "length": length}, sliding) for length in settings.lengths]
+    cells: list[Cell] = [
+        ({"method": SLIDING, "length": length}, sliding) for length in settings.lengths
+    ]
     for (method, length), variant in variants.items():
         # A causal model's shorter input is the start of its longer one.
         longest = max(n for (_, n), other in variants.items() if other.arch == variant.arch)
         passes = [Job(variant, sample[: longest + 1], longest) for sample in ids]
-        cells.append(Cell({"method": method, "length": length}, passes))
+        cells.append(({"method": method, "length": length}, passes))
     return cells
 
 
@@ -154,7 +142,7 @@ def _passkey_cells(
             keys = (passkeys.draw(settings.seed, depth, i) for i in range(settings.passkeys))
             prompts = (passkeys.prompt(variant.tokenizer, length, depth, key) for key in keys)
             labels = {"method": method, "length": length, "depth": depth}
-            cells.append(Cell(labels, [Job(variant, *prompt) for prompt in prompts]))
+            cells.append((labels, [Job(variant, *prompt) for prompt in prompts]))
     return cells
 
 
@@ -173,31 +161,26 @@ def _run(reader: Reader, passes: list[Job]) -> None:
 
 def _edges(lengths: Sequence[int], trained: int) -> list[int]:
     """Where one range of positions ends and the next begins."""
-    return sorted(
-        {*range(0, max(lengths), max(trained // 4, 1)), *range(0, max(lengths), trained), *lengths}
-    )
+    starts = (range(0, max(lengths), step) for step in (max(trained // 4, 1), trained))
+    return sorted({*lengths}.union(*starts))
 
 
-def _losses(cell: Cell, score: Callable[[Job], Scores], edges: list[int], samples: int) -> Row:
-    length = cell.labels["length"]
-    losses = np.concatenate([score(job).losses for job in cell.passes]).astype(float)
+def _losses(labels: Row, passes: list[Job], reader: Reader, edges: list[int], samples: int) -> Row:
+    length = labels["length"]
+    losses = np.concatenate([reader.score(job).losses for job in passes]).astype(float)
     losses = losses.reshape(samples, -1)[:, :length]
     by_position = [
         {"start": start, "stop": stop, "loss": losses[:, start:stop].mean()}
         for start, stop in itertools.pairwise(edges)
         if stop <= length
     ]
-    return cell.labels | {
-        "loss": losses.mean(),
-        "by_sample": losses.mean(1),
-        "by_position": by_position,
-    }
+    return labels | {"loss": losses.mean(), "by_sample": losses.mean(1), "by_position": by_position}
 
 
-def _retrieval(cell: Cell, score: Callable[[Job], Scores]) -> Row:
+def _retrieval(labels: Row, passes: list[Job], reader: Reader) -> Row:
     """Greedy decoding writes the key if, and only if, each of its tokens is the likeliest."""
-    scores = [score(job) for job in cell.passes]
-    return cell.labels | {
+    scores = list(map(reader.score, passes))
+    return labels | {
         "trials": len(scores),
         "found": sum(bool(x.is_top.all()) for x in scores),
         "key_loss": np.mean([x.losses.sum(dtype=float) for x in scores]),

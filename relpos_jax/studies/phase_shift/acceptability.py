@@ -33,8 +33,10 @@ def read_pairs(path: str | None, encoding: str, limit: int | None) -> list[Pair]
     return pairs
 
 
-def read_sentences(path: str, encoding: str, limit: int | None) -> list[Text]:
-    """Returns the first `limit` lines that are not blank."""
+def read_sentences(path: str | None, encoding: str, limit: int | None) -> list[Text]:
+    """Returns the first `limit` lines that are not blank, or else BLiMP's good sentences."""
+    if not path:
+        return [pair.good for pair in read_pairs(None, encoding, limit)]
     lines = enumerate(text.read_lines(path, encoding, option="--encoding"), 1)
     return [Text(line.strip(), f"{path}, line {n}") for n, line in lines if line.strip()][:limit]
 

@@ -30,7 +30,7 @@ def curves(lines: Lines, phenomena: Lines, baseline: float | None) -> Figure:
     if baseline is not None:
         panels["accuracy"].axhline(baseline, color="grey", linestyle=":", label="baseline")
     if len(lines) > 1 or baseline is not None:
-        panels[names[0]].legend(frameon=False, fontsize=8)
+        panels[names[0]].legend(fontsize=8)
     if phenomena:
         below = parts[1].subplots()
         _grid(below, phenomena, "accuracy", vmin=0, vmax=1, cmap="RdBu")
@@ -56,7 +56,6 @@ def globality(rows: Sequence[Row]) -> Figure:
             axes.plot(sorted(layer["heads"]), ".-", color=shade, label=f"shift {row['shift']}")
             axes.set_title(f"{layer['stack']} layer {layer['layer']}", fontsize=9)
             axes.set_xticks([])
-            axes.grid(alpha=0.3)
     for axes in panels[1:]:
         axes.sharey(panels[0])
         axes.label_outer()
@@ -77,10 +76,9 @@ def _curve(axes: Axes, lines: Lines, name: str) -> None:
     axes.set(xlabel="shift", ylabel=f"{name}, with its 95% interval")
     if name == "perplexity" and axes.dataLim.ymax > 10 * axes.dataLim.ymin:
         axes.set_yscale("log")
-        # The usual labels are mathematics, which `plain_text` turns off.
+        # The usual labels are mathematics, which `drawing.style` turns off.
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.5)))
-    axes.grid(alpha=0.3)
 
 
 def _histogram(axes: Axes, lines: Lines, name: str) -> None:
@@ -97,6 +95,7 @@ def _grid(axes: Axes, lines: Lines, name: str, **colours: Any) -> None:
     values = np.full((len(lines), len(shifts)), np.nan)
     for line, rows in zip(values, lines.values(), strict=True):
         line[[shifts.index(row["shift"]) for row in rows]] = [row[name] for row in rows]
+    axes.grid(False)
     image = axes.imshow(values, aspect="auto", **colours)
     for y, x in np.argwhere(np.isfinite(values)):
         ink = "white" if image.to_rgba(values)[y, x, :3].mean() < 0.5 else "black"

@@ -18,14 +18,6 @@ class Text(NamedTuple):
     context: str = ""
 
 
-class Reading(NamedTuple):
-    """The log-probability of `token` at `slot` of the last stack."""
-
-    of: Pass
-    slot: int
-    token: int
-
-
 class Framed(NamedTuple):
     """A text's ids between its special tokens, and the slots that are scored."""
 
@@ -60,23 +52,25 @@ class Framing:
         return framed
 
 
-def readings(model: pretrained.Model, text: Framed) -> Iterator[Reading]:
-    """Yields the terms of the log-probability or, for a model that masks, pseudo-log-likelihood."""
+def readings(model: pretrained.Model, text: Framed) -> Iterator[tuple[Pass, int, int]]:
+    """Yields the terms of the log-probability or, for a model that masks, pseudo-log-likelihood.
+
+    Each is a pass, a slot of its last stack, and the token whose probability is read there.
+    """
     ids, tokenizer = text.ids, model.tokenizer
     if model.kind == "causal":
         # Without the last token, candidates of one token share their pass.
         shared = Pass(ids[:-1])
-        yield from (Reading(shared, slot - 1, ids[slot]) for slot in text.scored)
+        yield from ((shared, slot - 1, ids[slot]) for slot in text.scored)
         return
     if tokenizer.mask is None:
         raise InputError("The model's tokenizer has no mask token, so it cannot score a text.")
     for slot in text.scored:
         masked = (*ids[:slot], tokenizer.mask, *ids[slot + 1 :])
         if model.kind == "masked":
-            yield Reading(Pass(masked), slot, ids[slot])
+            yield Pass(masked), slot, ids[slot]
             continue
         # BART writes the whole text again. T5 writes only the gap.
-        written = (
-            (tokenizer.mask,) if tokenizer.decode([tokenizer.mask]) == SENTINEL else ids[:slot]
-        )
-        yield Reading(Pass(masked, from_start(model, written)), len(written), ids[slot])
+        is_t5 = tokenizer.decode([tokenizer.mask]) == SENTINEL
+        written = (tokenizer.mask,) if is_t5 else ids[:slot]
+        yield Pass(masked, from_start(model, written)), len(written), ids[slot]

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from relpos_jax.metrics import by_shift
 from relpos_jax.metrics.tables import plain
-from relpos_jax.studies import measurement
+from relpos_jax.studies import drawing
 from relpos_jax.studies.phase_shift import figures
 
 Results = dict[str, Any]
@@ -22,7 +22,7 @@ def write(results: Results, others: Mapping[str, Results], output: Path) -> str:
         parts, figure = special(results) if special else _scores({output.stem: results, **others})
         return "\n\n".join([_heading(results), *parts]), figure
 
-    return measurement.write(results, show, output)
+    return drawing.write(results, show, output)
 
 
 def _heading(results: Results) -> str:
@@ -38,17 +38,17 @@ def _heading(results: Results) -> str:
 def _scores(named: Mapping[str, Results]) -> tuple[list[str], Figure]:
     first = next(iter(named.values()))
     lines = {_title(name, results, first): results["rows"] for name, results in named.items()}
-    parts, phenomena = [by_shift.table(first["rows"])], {}
-    if ties := max(row.get("ties", 0) for row in first["rows"]):
+    parts, rows = [by_shift.table(first["rows"])], first["rows"]
+    if ties := max(row.get("ties", 0) for row in rows):
         parts.append(f"Pairs whose sentences score the same count as wrong: up to {ties} a shift.")
-    for name in first["rows"][0].get("phenomena", ()):
-        phenomena[name] = [
-            {"shift": row["shift"], **row["phenomena"][name]} for row in first["rows"]
-        ]
+    phenomena = {
+        name: [{"shift": row["shift"], **row["phenomena"][name]} for row in rows]
+        for name in rows[0].get("phenomena", ())
+    }
     if phenomena:
         parts.append(by_shift.across("accuracy", phenomena, "accuracy"))
     if len(named) > 1:
-        name = "accuracy" if "accuracy" in first["rows"][0] else "perplexity"
+        name = "accuracy" if "accuracy" in rows[0] else "perplexity"
         parts.append(by_shift.across(name, lines, name))
     return parts, figures.curves(lines, phenomena, first.get("baseline_accuracy"))
 

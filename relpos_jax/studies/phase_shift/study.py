@@ -1,6 +1,7 @@
 """From the command's flags to a measurement, with every check made before the model runs."""
 
 import dataclasses
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
@@ -68,9 +69,9 @@ def measure(
         **head,
         "kind": scorer.model.kind,
         "settings": {name: getattr(settings, name) for name in _TAKES[task]},
-        "examples": examples,
+        "examples": len(examples),
         "texts_sha256": digest,
-        **score(scorer),
+        **score(scorer, examples),
     }
     if unknown := results.get("unknown_tokens"):
         logger.warning("%d of %d tokens are unknown to the model.", unknown, results["tokens"])
@@ -89,40 +90,24 @@ def _check(task: str, settings: Settings, compare: Sequence[Path]) -> None:
     checks.integer("--seed", settings.seed, 0)
 
 
-def _read(
-    task: str, settings: Settings
-) -> tuple[int, list[Text], Callable[[Scorer], dict[str, Any]]]:
-    """Returns the number of examples, all their texts, and the function that scores them."""
+def _read(task: str, settings: Settings) -> tuple[list[Any], list[Text], Callable[..., Results]]:
+    """Returns the examples, all their texts, and the function that scores the examples."""
     if task in prompts.TASKS:
         questions = prompting.read(task, settings.limit, settings.shots, settings.seed)
         labels = prompts.TASKS[task].labels
-        return (
-            len(questions),
-            [text for question in questions for text in question.candidates],
-            lambda scorer: prompting.answer(scorer, questions, labels, settings.per_token),
-        )
+        answer = functools.partial(prompting.answer, labels=labels, per_token=settings.per_token)
+        return questions, [text for question in questions for text in question.candidates], answer
+    file = settings.data, settings.encoding, settings.limit
     if task == "blimp":
-        pairs = acceptability.read_pairs(settings.data, settings.encoding, settings.limit)
-        texts = [text for pair in pairs for text in (pair.good, pair.bad)]
-        return (
-            len(pairs),
-            texts,
-            lambda scorer: acceptability.judge(scorer, pairs, settings.per_token),
-        )
-    if settings.data:
-        texts = acceptability.read_sentences(settings.data, settings.encoding, settings.limit)
-    else:
-        texts = [
-            pair.good for pair in acceptability.read_pairs(None, settings.encoding, settings.limit)
-        ]
-    function = globality.measure if task == "globality" else acceptability.perplexities
-    return len(texts), texts, lambda scorer: function(scorer, texts)
+        pairs = acceptability.read_pairs(*file)
+        judge = functools.partial(acceptability.judge, per_token=settings.per_token)
+        return pairs, [text for pair in pairs for text in (pair.good, pair.bad)], judge
+    texts = acceptability.read_sentences(*file)
+    return texts, texts, globality.measure if task == "globality" else acceptability.perplexities
 
 
 def _comparable(path: Path, task: str, digest: str) -> Results:
-    if not path.is_file():
-        raise InputError(f"{path} does not exist. Give --compare the --output of an earlier call.")
-    other = versioned.read(path)
+    other = versioned.read(path, remedy="Give --compare the --output of an earlier call.")
     if (other.get("task"), other.get("texts_sha256")) != (task, digest):
         raise InputError(
             f"{path} was not measured on the same texts. Use its --task, --data, --limit, --shots "

@@ -208,7 +208,8 @@ class Dependency(Task):
     def _predict(self, params: Params, parallel: Parallel, split: str) -> tuple[float, list[str]]:
         """Returns the mean loss, and the relation of each word of the split."""
         total = weight = 0.0
-        found, shapes = {}, min(self.config.data.buckets, _EVALUATION_BUCKETS)
+        found: dict[int, Any] = {}
+        shapes = min(self.config.data.buckets, _EVALUATION_BUCKETS)
         for indices, batch in batching.once_through(*self._laid_out(split, shapes)):
             losses, weights, classes = parallel(self._label)(params, self._with_edges(batch))
             total, weight = total + losses.sum(dtype=float), weight + weights.sum(dtype=float)

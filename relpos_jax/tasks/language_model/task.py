@@ -45,6 +45,7 @@ class LanguageModel(Task):
     scores_in_shards = True
     vocabulary_files = (WordCodec.file, PieceCodec.file, ORIGINAL)
     scoring_fields = (*(f"data.{name}" for name in FIELDS), "evaluation.")
+    _counts: dict[str, int]
 
     def prepare(self) -> None:
         settings.check(self.config)
@@ -91,7 +92,7 @@ class LanguageModel(Task):
     def _take(self, texts: dict[str, preparation.Text], splits: Collection[str]) -> None:
         self.sources = {x: text.source.reading(self._longest(x)) for x, text in texts.items()}
         self._streams = {x: preparation.stream(self.tokenizer, texts[x].lines) for x in splits}
-        self._counts: dict[str, int] = {}
+        self._counts = {}
         for split in filter(PREFIXES.__contains__, splits):
             prefix, ids = PREFIXES[split], self._streams[split]
             self._counts |= {

@@ -176,9 +176,9 @@ class Translation(Task):
         """What a reader of the scores has to know."""
         notes = []
         for split, pairs in self._scored.items():
-            if pairs.normalised_targets:
+            if count := len(pairs.normalised_lines):
                 notes.append(
-                    f"{pairs.normalised_targets} of {len(pairs.targets)} {split} references were "
+                    f"{count} of {len(pairs.targets)} {split} references were "
                     f"normalised to Unicode's NFC, like all text. The scores are against "
                     f"{split}.references.txt; sacreBLEU may give others for {pairs.target_name}."
                 )
