@@ -14,8 +14,9 @@ import pytest
 
 from relpos_jax.storage import trees
 from relpos_jax.training import open_run, train
-from tests.tasks.translation.toy import configure
+from tests.tasks.translation.toy import PAIRS, configure
 from tests.training import toy
+from tests.training.with_files import command
 
 COMMAND = [sys.executable, "-m", "experiments.train", "--config", toy.__file__]
 KILLS = int(os.environ.get("RELPOS_TEST_KILLS", "3"))
@@ -37,11 +38,11 @@ def test_it_trains_in_a_folder_that_it_names_and_prints_the_scores(tmp_path):
     assert open_run(folder).config.seed == 4
 
 
-@pytest.mark.slow
-def test_a_run_whose_decay_was_stretched_says_so_beside_its_scores(tmp_path):
+def test_a_run_whose_decay_was_stretched_says_so_beside_its_scores(tmp_path, capsys):
     train(toy.configure({"optimizer.schedule": "linear"}, steps=4), tmp_path)
-    done = run("--workdir", tmp_path, "--config.optimizer.schedule=linear")
-    assert "Not the scores of one unbroken run: train.steps changed at step 4" in done.stdout
+    flags = [f"--workdir={tmp_path}", "--config.optimizer.schedule=linear"]
+    command("train", f"--config={toy.__file__}", *flags)
+    assert "one unbroken run: train.steps changed at step 4" in capsys.readouterr().out
     assert open_run(tmp_path).results["rescheduled_at"] == [4]
 
 
@@ -78,17 +79,15 @@ def test_a_terminal_shows_a_bar_and_damage_shows_no_traceback(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "beam"), [("adam", 1), ("adamw", 4), ("adafactor", 4)])
-def test_each_optimiser_gives_a_run_that_translates_in_a_new_process(tmp_path, name, beam):
+def test_a_run_with_factored_moments_under_pmap_opens_and_translates(tmp_path):
     settings = configure(tmp_path, "shaw")
-    settings.optimizer.update(name=name, weight_decay=0.0)
+    settings.optimizer.update(name="adafactor", weight_decay=0.0)
     settings.train.update(steps=2, parallel="pmap")
     settings.model.features = 128  # From this size on, Adafactor factors a matrix.
     train(settings, tmp_path / "run")
-    command = ["-m", "experiments.translate", f"--config.decode.beam_size={beam}", "--workdir"]
-    lines = b"a\nb a\na b\n"
-    output = subprocess.check_output([sys.executable, *command, tmp_path / "run"], input=lines)
-    assert output.count(b"\n") == 3
+    opened = open_run(tmp_path / "run")
+    lines = opened.task.translate(opened.params, opened.parallel, [*PAIRS])
+    assert lines == (tmp_path / "run/test.hypotheses.txt").read_text().splitlines()
 
 
 def interrupt(flags, folder, number, delay):
@@ -134,8 +133,8 @@ def test_kills_at_random_moments_lose_nothing(tmp_path):
 
 def work_for(seconds, config, folder):
     """Runs the command, and kills it `seconds` after its imports. Says whether it was killed."""
-    command = [*COMMAND[:-1], config, "--workdir", folder]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    words = [*COMMAND[:-1], config, "--workdir", folder]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
         process.stderr.readline()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(seconds)

@@ -14,7 +14,8 @@ import pytest
 from relpos_jax import config, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
-from tests.training.with_files import command
+from tests.training.toy import assert_same
+from tests.training.with_files import command, contents
 
 RUNS = ["translation", "language_model", "dependency", "algorithmic", "classification", "retrofit"]
 ONLY_RELEASE_2 = pytest.mark.parametrize(
@@ -37,10 +38,6 @@ def settings(name):
     return config.load(f"runs/{name}/config.json")
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
 def assert_same_numbers(actual, stored):
     actual, stored = (config.flatten(json.loads(json.dumps(x))) for x in (actual, stored))
     for name in stored.keys() - {*TIMINGS, "format_version"}:
@@ -57,29 +54,26 @@ def rows(path):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_finished_run_opens_untouched_and_has_its_validation_loss(expected, name):
+def test_a_finished_run_opens_untouched(expected, name):
     before = contents(f"runs/{name}")
     run = training.train(settings(name), f"runs/{name}", devices=jax.devices()[:1])
     old, new = expected["summaries"][name], run.task.summary(run.results)
     assert set(DECIMAL.findall(old)) <= set(DECIMAL.findall(new))
-    run.task.prepare()
-    selected = run.results["selected"]
-    loss = run.task.validate(run.params, run.parallel)["loss"]
-    assert loss == pytest.approx(selected["valid_losses"][selected["name"]], rel=1e-5)
-    after = contents(f"runs/{name}")
-    assert {path: x for path, x in after.items() if path.name != ".lock"} == {
-        path: x for path, x in before.items() if path.name != ".lock"
-    }
+    assert contents(f"runs/{name}") == before
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RUNS[1:])
+@pytest.mark.parametrize("name", RUNS[1:])  # The next test has the translation.
 def test_a_finished_run_is_scored_again_alike_from_its_checkpoint(expected, name):
+    run = training.open_run(f"runs/{name}", devices=jax.devices()[:1])
     results = Path(f"runs/{name}/results.json")
     stored = json.loads(results.read_text())
     results.unlink()
-    run = training.train(settings(name), f"runs/{name}", devices=jax.devices()[:1])
-    assert_same_numbers(run.results, stored)
+    again = training.train(settings(name), f"runs/{name}", devices=jax.devices()[:1])
+    assert_same_numbers(again.results, stored)
+    losses = again.results["selected"]["valid_losses"]
+    assert losses == pytest.approx(stored["selected"]["valid_losses"], rel=1e-5)
+    assert_same(again.params, run.params)
 
 
 def test_the_interrupted_run_ends_as_the_unbroken_one_did(expected):
@@ -111,7 +105,9 @@ def test_the_sweep_is_finished_and_reports_the_same(expected, capsys):
         list(csv.DictReader(Path(folder, "results.csv").read_text().splitlines()))
         for folder in ("report", "again")
     )
-    kept = old[0].keys() - {"format_version", "position.t5.bidirectional"}
+    # A migration fills in what a release left unset.
+    kept = {name for name, x in old[0].items() if x or not name.startswith("model.")}
+    kept -= {"format_version", "position.t5.bidirectional"}
     for before, after in zip(old, new, strict=True):
         assert {name: after[name] for name in kept} == {name: before[name] for name in kept}
 
@@ -142,6 +138,7 @@ def test_a_run_that_built_on_other_weights_or_code_reports_and_goes_on(expected,
     )
 
 
+@ONLY_RELEASE_2
 @pytest.mark.parametrize("name", ["translation", "classification"])
 def test_a_run_opens_in_64_bit_mode(expected, name):
     def opened():

@@ -47,13 +47,6 @@ def test_line_for_line_in_an_ascii_locale(moved_run):
     assert done.stdout.decode() == "".join(f"{line}\n" for line in expected), done.stderr
 
 
-def test_bad_input_gives_a_message_and_no_output(moved_run):
-    done = translate(moved_run, b"two\ncaf\xe9\n")
-    assert (done.returncode, done.stdout) == (1, b"")
-    assert done.stderr.startswith(b"error: standard input, line 2")
-    assert b"--encoding=cp1252" in done.stderr
-
-
 def test_only_decoding_can_be_changed(tmp_path):
     done = translate(tmp_path, b"", "--config.model.features=8")
     assert done.returncode == 2 and b"model.features was fixed by training" in done.stderr
@@ -71,13 +64,17 @@ def test_quickstart_needs_no_files(tmp_path, monkeypatch, caplog):
     assert scan.commands()[command] == actions
 
 
-def test_a_pipe_gets_each_answer_before_it_sends_more(moved_run):
+def test_a_pipe_gets_each_answer_before_it_sends_more_and_bad_input_ends_it(moved_run):
     command = [sys.executable, "-m", "experiments.translate", "--workdir", moved_run]
+    command.append("--config.decode.beam_size=1")
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, **pipes) as process:
-        for source in ("two", "street"):
+        answers = []
+        for source in ("two", "street", "日本 語"):
             os.write(process.stdin.fileno(), f"{source}\n".encode())
             assert select.select([process.stdout], [], [], 200)[0]
-            assert process.stdout.readline().decode() == f"{PAIRS[source]}\n"
-        _, said = process.communicate("日本 語\n".encode())
+            answers.append(process.stdout.readline().decode())
+        rest, said = process.communicate(b"two\ncaf\xe9\n")
+    assert answers[:2] == ["zwei\n", "Straße\n"] and (process.returncode, rest) == (1, b"")
     assert b"standard input, line 3: the vocabulary has none of its pieces" in said
+    assert b"error: standard input, line 5" in said and b"--encoding=cp1252" in said

@@ -1,11 +1,10 @@
 """Scores in languages without spaces, and of references that are not in NFC."""
 
-import jax
+import numpy as np
 import pytest
 import sacrebleu
 from etils import epath
 
-from relpos_jax import training
 from relpos_jax.metrics import translation as scores
 from relpos_jax.tasks.translation import Translation
 from tests.tasks.translation import toy
@@ -29,15 +28,26 @@ def notes(folder, caplog, target, references):
 def test_chinese_is_scored_as_sacrebleu_scores_it_and_normalising_is_told(tmp_path):
     # U+F9D1 is a compatibility form of U+516D, which NFC replaces.
     config = configure(tmp_path, "zh", [*CHINESE[:2], "\uf9d1个孩子在玩"])
-    config.decode.length_extra, config.train.steps = 10, 100
-    run = training.train(config, tmp_path / "run", devices=jax.devices()[:1])
+    config.decode.length_extra = 10
+    task = Translation(config, epath.Path(tmp_path / "run"))
+    task.prepare()
+    said = dict(zip(toy.PAIRS, ["一只狗在跑", "两个人在玩", "六个孩子在玩"], strict=True))
+
+    def search(params, batch):
+        """Stands in for a trained model."""
+        rows = task.vocabulary.encode(
+            [said.get(task.vocabulary.decode(x), "") for x in batch["source"]]
+        )
+        return np.array([np.pad(rows[i], (0, 20 - len(rows[i]))) for i in range(len(rows))])
+
+    results = task.test(None, lambda function: search)
     hypotheses, references = (
         (tmp_path / f"run/test.{name}.txt").read_text("utf-8").splitlines()
         for name in ("hypotheses", "references")
     )
     expected = sacrebleu.BLEU(trg_lang="zh").corpus_score(hypotheses, [references]).score
-    assert run.results["bleu"] == pytest.approx(expected) and expected > 50
-    summary = run.task.summary(run.results)
+    assert results["bleu"] == pytest.approx(expected) and 50 < expected < 100
+    summary = task.summary(results)
     assert "1 of 3 test references were normalised" in summary and "no spaces" not in summary
 
 

@@ -16,14 +16,12 @@ from relpos_jax.data import layouts
 from relpos_jax.data.vocabulary import BOS
 from relpos_jax.errors import InputError
 from relpos_jax.tasks import translation
+from relpos_jax.training.devices import RowParallel
 from relpos_jax.training.step import initial_state, train_step
 
 WORDS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier"}
 ODD_REFERENCE = "eins… Ж  zwei"
-
-
-def one_device(function):
-    return lambda params, batch: jax.device_get(jax.jit(function)(params, batch))
+one_device = RowParallel(jax.devices()[:1])
 
 
 def write_corpus(folder):
