@@ -52,16 +52,13 @@ def carried_over(task: Task, fresh: Params) -> Params:
     source, config = _source(task.config)
     theirs = workspace.private_copy(config, source)
     shapes = jax.eval_shape(theirs.init, jax.random.key(0))
-    old = {
-        _name(path): x
-        for path, x in jax.tree.leaves_with_path(trees.read_params(source.path, shapes)[0])
-    }
+    old = trees.by_name(trees.read_params(source.path, shapes)[0])
     parts = all_parts(task.config.position.to_dict())
     # Zeros leave the outputs as they were. But a user's scheme may be a network, which they kill.
     zeroed = [x for x in parts if x.zeroed or type(x) not in SOURCES]
 
     def carry(path: jax.tree_util.KeyPath, new: jax.Array) -> np.ndarray | jax.Array:
-        name = _name(path)
+        name = trees.name(path)
         if name in old and old[name].shape == new.shape:
             return np.asarray(old.pop(name), new.dtype)
         if name in old or not {part.name for part in parts} & set(name.split("/")):
@@ -79,10 +76,6 @@ def carried_over(task: Task, fresh: Params) -> Params:
             *(len(old), source.path, min(old)),
         )
     return params
-
-
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _source(config: ConfigDict) -> tuple[Folder, ConfigDict]:
