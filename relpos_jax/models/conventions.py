@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from relpos_jax.errors import checks
+from relpos_jax.errors import InputError, checks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,8 @@ class Conventions:
         scale_embedding: Whether token embeddings are multiplied by sqrt(features).
         embedding_features: The width of the token table, if it is projected to `features` and back.
         token_types: The rows of a table for `Tokens.type_ids`, as in BERT.
+        input_convolution: The width and the groups of a convolution that is added to an encoder's
+            input, as in wav2vec 2.0.
         embedding_norm: A norm of the sum of all embeddings.
         logits: False for an encoder that came without a head, and so refuses to give logits.
         output_transform: A projection, the activation and a norm before the logits.
@@ -60,6 +62,7 @@ class Conventions:
     scale_embedding: bool = True
     embedding_features: int | None = None
     token_types: int = 0
+    input_convolution: tuple[int, int] | None = None
     embedding_norm: bool = False
 
     # At the output.
@@ -77,6 +80,17 @@ class Conventions:
         for name in ("head_dim", "embedding_features"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 1)
+        if (sizes := self.input_convolution) is not None:
+            if not isinstance(sizes, tuple | list) or len(sizes) != 2:
+                raise InputError(f"input_convolution is {sizes!r}; give a pair (width, groups).")
+            for size in sizes:
+                checks.integer("an entry of input_convolution", size, 1)
+            object.__setattr__(self, "input_convolution", tuple(sizes))
         if self.logit_cap is not None:
             checks.above("logit_cap", self.logit_cap, 0)
         checks.flags(self, *(f.name for f in dataclasses.fields(self) if f.type is bool))
+
+    @property
+    def convolves(self) -> bool:
+        """Whether a convolution reads the tokens on both sides."""
+        return bool(self.convolution_width or self.input_convolution)

@@ -25,7 +25,7 @@ from relpos_jax.layers.places import require
 from relpos_jax.models import block, sequence
 from relpos_jax.models.architecture import Architecture
 from relpos_jax.models.block import Block, Hidden, KeyPlaces, Source
-from relpos_jax.models.convolution import Convolution
+from relpos_jax.models.convolution import Convolution, InputConvolution
 from relpos_jax.models.tokens import Tokens
 from relpos_jax.schemes import Scheme
 from relpos_jax.schemes.base import overrides
@@ -125,10 +125,10 @@ class Stack(nn.Module):
             layer(arch, parts.for_layer(i), self.causal, i == 0) for i in range(arch.num_layers)
         ]
         self.embedding_norm, self.final_norm = block.norm(arch), block.norm(arch)
-        if arch.conventions.convolution_width:
+        if arch.conventions.convolves:
             if self.causal:
                 raise InputError("A convolution reads later tokens, so a decoder cannot have one.")
-            self.convolution = Convolution(arch)
+            self.convolution, self.input_convolution = Convolution(arch), InputConvolution(arch)
 
     @nn.nowrap
     def _optional_param(
@@ -174,6 +174,8 @@ class Stack(nn.Module):
             tokens = tokens.replace(positions=None)
         counted = self._count(tokens, past)
         positions = scheme.reposition(counted, tokens.segments, keys)
+        if arch.conventions.input_convolution:
+            embedded = self.input_convolution(embedded, tokens.segments)
         x = self._place(sequence.split(embedded), positions, tokens.gate)
         for name in ("positions", "segment_ids"):
             values = getattr(tokens, name)

@@ -64,7 +64,7 @@ class Encoder(nn.Module):
         """Returns the state for the first `step`, as a `Decoder` does."""
         sights = [[x.sight for x in layer.parts] for layer in turns(self.arch.position)]
         is_chunked = all(any(x and x.chunk > 1 for x in layer) for layer in sights)
-        if not is_chunked or self.arch.conventions.convolution_width:
+        if not is_chunked or self.arch.conventions.convolves:
             raise InputError(
                 "This encoder's tokens would miss those of later steps; give every layer Chunks, "
                 "and the model no convolution."

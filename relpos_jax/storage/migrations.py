@@ -127,7 +127,8 @@ def _description(model: Values) -> Values:
     arch = model["architecture"]
     position = _position(model, arch["position"])
     added: Values = {"logits": True, "norm_bias": True, "first_norm": True, "logit_cap": None}
-    conventions = added | {"norm_from_zero": False, "sublayer_norms": False} | arch["conventions"]
+    added |= {"norm_from_zero": False, "sublayer_norms": False, "input_convolution": None}
+    conventions = added | arch["conventions"]
     flags = {name: conventions.pop(name) for name in _MODEL_FLAGS}
     return model | {
         "architecture": arch | flags | {"position": position, "conventions": conventions},

@@ -15,7 +15,7 @@ from relpos_jax.pretrained.families import FAMILIES
 from relpos_jax.pretrained.families.base import Config
 from relpos_jax.pretrained.loading import without_head
 from relpos_jax.pretrained.model import Model
-from relpos_jax.schemes import NoPE, RoPE, T5Bias, Window
+from relpos_jax.schemes import NoPE, RoPE, SoftCap, T5Bias, Window
 
 # DeBERTa is missing because its tables cannot be taken apart into those that they were made from.
 _CLASSES = {
@@ -24,12 +24,15 @@ _CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "smollm3": "SmolLM3ForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
     "gpt_neox": "GPTNeoXForCausalLM",
     "bloom": "BloomForCausalLM",
     "gpt2": "GPT2LMHeadModel",
     "opt": "OPTForCausalLM",
     "bert": "BertForMaskedLM",
     "roberta": "RobertaForMaskedLM",
+    "modernbert": "ModernBertForMaskedLM",
     "bart": "BartForConditionalGeneration",
     "t5": "T5ForConditionalGeneration",
 }
@@ -120,10 +123,15 @@ def _sizes(arch: Architecture) -> dict[str, Any]:
         "head_dim d_kv": arch.head_dim,
         "num_hidden_layers n_layer num_layers encoder_layers decoder_layers": arch.num_layers,
         "intermediate_size n_inner ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim": arch.mlp_features,
-        "hidden_act activation_function": activation,
+        "hidden_act activation_function hidden_activation classifier_activation": activation,
         "feed_forward_proj": "gated-" * arch.gated_mlp + arch.activation.removeprefix("exact_"),
-        "rms_norm_eps layer_norm_eps layer_norm_epsilon": conventions.norm_epsilon,
-        "mlp_bias enable_bias": arch.biases,
+        "rms_norm_eps layer_norm_eps layer_norm_epsilon norm_eps": conventions.norm_epsilon,
+        "mlp_bias enable_bias classifier_bias": arch.biases,
+        "norm_bias": conventions.norm_bias,
+        "decoder_bias": conventions.output_bias or not conventions.logits,
+        "query_pre_attn_scalar": conventions.scaled_terms,
+        "final_logit_softcapping": conventions.logit_cap,
+        "embedding_dropout": arch.dropout,
         "attention_bias": _filled(arch)["qkv_bias"],
         "do_layer_norm_before": arch.norm == "pre",
         "use_parallel_residual": conventions.parallel_mlp,
@@ -142,17 +150,25 @@ def _positions(model: Model, name: str) -> dict[str, Any]:
         {type(x): x for x in arch.position.for_layer(i).parts} for i in range(arch.num_layers)
     ]
     first: dict[type, Any] = {kind: x for layer in layers[::-1] for kind, x in layer.items()}
-    rope, bias = first.get(RoPE, RoPE()), first.get(T5Bias, T5Bias())
+    ropes = {Window in layer: layer[RoPE] for layer in layers if RoPE in layer}
+    rope, local = (ropes.get(slides, first.get(RoPE, RoPE())) for slides in (False, True))
+    window = first[Window].size if Window in first else None
+    bias = first.get(T5Bias, T5Bias())
     kinds = ["sliding_attention" if Window in layer else "full_attention" for layer in layers]
     rows = model.length_limit and model.length_limit + 2 * (name == "roberta")
     return {
         "max_position_embeddings n_positions": rows or model.train_length or rope.train_length,
         # In this older spelling, since transformers 4 would ignore the newer without a word.
-        "rope_theta rotary_emb_base": rope.base,
+        "rope_theta rotary_emb_base global_rope_theta": rope.base,
+        "rope_local_base_freq local_rope_theta": local.base,
+        "attn_logit_softcapping": first[SoftCap].cap if SoftCap in first else None,
         "rotary_pct": rope.fraction,
         "rope_scaling": _scaling(rope),
         "no_rope_layers": [int(RoPE in layer) for layer in layers],
-        "sliding_window": first[Window].size if Window in first else None,
+        "sliding_window": window,
+        "local_attention": 2 * window - 2 if isinstance(window, int) else 128,
+        "sliding_window_pattern": [*kinds, "full_attention"].index("full_attention") + 1,
+        "global_attn_every_n_layers": [*kinds[1:], "full_attention"].index("full_attention") + 1,
         "use_sliding_window": Window in first,
         "layer_types": None if name == "mistral" else kinds,
         "relative_attention_num_buckets": bias.num_buckets,
@@ -168,5 +184,7 @@ def _scaling(rope: RoPE) -> dict[str, Any] | None:
         return None
     own = {"yarn": ("beta_fast", "beta_slow"), "llama3": ("low_freq_factor", "high_freq_factor")}
     options = {x: float(getattr(rope, x)) for x in ("factor", *own.get(rope.scaling, ()))}
+    rarer = ("attention_factor", "truncate", "short_factor", "long_factor")
+    options |= {x: getattr(rope, x) for x in rarer if getattr(rope, x) != getattr(RoPE, x)}
     length = {"original_max_position_embeddings": rope.train_length} if rope.train_length else {}
     return {"rope_type": rope.scaling, **options, **length}
