@@ -219,7 +219,7 @@ def _attend(
     inputs = folding.fold(inputs, factor)
     if cache is None:
         inputs = _by_slots_if_right(inputs, queries, keys)
-    backends.check(implementation, inputs, by_part)
+    backends.check(implementation, inputs, by_part, keys.segment_ids)
     report.note(implementation, scheme, inputs, sequence_axis)
     if sequence_axis is None:
         result = backends.attend(implementation, meshes.vary_alike(inputs))

@@ -290,14 +290,14 @@ def test_a_length_split_over_devices(kernel, scheme, queries, options):
 PACKED = np.array([[1] * 5 + [2] * 7, [1] * 10 + [0] * 2])
 
 
-def test_cudnn_refuses_packed_rows_or_under_jit_gives_nan(gpu):
+def test_cudnn_refuses_packed_rows_or_gives_nan_if_jit_hides_them(gpu):
     x = drawn("cudnn", SHAW, 2, 12, 12, 2, 8)
     out = jax.jit(functools.partial(attend, "cudnn"))(x, kv_segment_ids=PACKED)
     wanted = oracle.attention(scheme=SHAW, causal=True, kv_segment_ids=PACKED, **x)
     assert np.isnan(out[0]).all()
     assert_close(out[1], wanted[1], 3e-3)
     with pytest.raises(rp.InputError, match="a row is packed"):
-        attend("cudnn", x, kv_segment_ids=PACKED)
+        jax.jit(functools.partial(attend, "cudnn", kv_segment_ids=PACKED))(x)
 
 
 @slow

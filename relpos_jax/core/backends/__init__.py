@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 
@@ -36,8 +37,11 @@ class Backend:
     platforms: tuple[str, ...] = tuple(PLATFORMS)
     check: Callable[[AttentionInputs], None] = lambda inputs: None
     """Raises `InputError` at sizes or on a machine where it cannot serve."""
-    rows: Callable[[AttentionInputs], jax.Array | None] = lambda inputs: None
-    """The rows [#b, 1, 1, 1] that it can serve, if that depends on their segment ids."""
+    takes_rows: Callable[[Any], Any] | None = None
+    """Maps the keys' segment ids to the rows that it can serve, if not all."""
+
+    def rows(self, ids: Any) -> Any:
+        return None if self.takes_rows is None or ids is None else self.takes_rows(ids)
 
 
 _ALL = frozenset(Feature)
@@ -118,14 +122,18 @@ def explain(implementation: str, inputs: AttentionInputs) -> tuple[str, str | No
     name = _choose(implementation, inputs)
     if implementation != "auto" or name not in FLASH.values():
         return name, _why_not_flash(inputs) if implementation == "auto" else None
-    cases = ["packed rows"] * (BACKENDS[name].rows(inputs) is not None)
+    cases = ["packed rows"] * (
+        BACKENDS[name].rows(inputs.pairs.visibility.kv_segment_ids) is not None
+    )
     cases += ["gaps in its positions"] * (inputs.pairs.consecutive_rows is not None)
     remark = f"{_without_flash(inputs)} for a batch with {' or '.join(cases)}"
     return name, remark if cases else None
 
 
-def check(implementation: str, inputs: AttentionInputs, by_part: Mapping[Scheme, Terms]) -> None:
-    """Raises if a named back end cannot comply on any platform."""
+def check(
+    implementation: str, inputs: AttentionInputs, by_part: Mapping[Scheme, Terms], ids: Any
+) -> None:
+    """Raises if a named back end cannot comply on any platform. `ids` are the keys', as given."""
     if implementation == "auto":
         return
     inputs, backend = _by_slots(inputs), BACKENDS[_choose(implementation, inputs)]
@@ -138,7 +146,7 @@ def check(implementation: str, inputs: AttentionInputs, by_part: Mapping[Scheme,
         )
     try:
         backend.check(inputs)
-        rows = backend.rows(inputs)
+        rows = backend.rows(ids)
         if rows is not None and not isinstance(rows, jax.core.Tracer) and not rows.all():
             raise InputError("a row is packed, or has padding in its middle")
     except InputError as error:
@@ -192,8 +200,9 @@ def _jitted(implementation: str, platforms: tuple[str, ...], inputs: AttentionIn
 
 def _by_rows(name: str, is_auto: bool, inputs: AttentionInputs) -> Attended:
     """Takes the fast path if the positions and ids that `jit` hides turn out to allow it."""
-    backend = BACKENDS[name]
-    conditions = [x for x in (inputs.pairs.consecutive_rows, backend.rows(inputs)) if x is not None]
+    backend, pairs = BACKENDS[name], inputs.pairs
+    unpacked = backend.rows(pairs.visibility.kv_segment_ids)
+    conditions = [x for x in (pairs.consecutive_rows, unpacked) if x is not None]
     if not conditions or name.startswith("dense"):  # That one branches for its table terms alone.
         return backend.attend(inputs)
     rows = functools.reduce(operator.and_, conditions)

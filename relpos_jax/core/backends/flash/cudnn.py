@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from relpos_jax.core.backends import kernels
 from relpos_jax.core.backends.flash import vendor
@@ -39,12 +39,10 @@ def check(inputs: AttentionInputs) -> None:
         raise InputError(str(error).rstrip(".")) from None
 
 
-def unpacked_rows(inputs: AttentionInputs) -> Bool[Array, "#b 1 1 1"] | None:
+def unpacked_rows(ids: Int[Any, "... k"]) -> Bool[Any, "... 1"]:
     """The rows whose keys are one sequence, with any padding before and after it."""
-    if (ids := inputs.pairs.visibility.kv_segment_ids) is None:
-        return None
     starts = (ids[..., 1:] != ids[..., :-1]) & (ids[..., 1:] != 0)
-    return starts.sum(3, keepdims=True) + (ids[..., :1] != 0) <= 1
+    return starts.sum(-1, keepdims=True) + (ids[..., :1] != 0) <= 1
 
 
 def _run(of_queries: Arrays, of_keys: Arrays, ids: Ids | None, shape: Shape) -> tuple[Any, Any]:
