@@ -231,7 +231,7 @@ ROWS, HEADS, LENGTH = P("x"), P(None, None, "x"), P(None, "x")
         ("cudnn", HEADS, HEADS, 4, False),
         ("cudnn", HEADS, P(), 1, True),
         ("cudnn", LENGTH, LENGTH, 2, True),
-        ("splash", ROWS, ROWS, 2, False),
+        ("splash", LENGTH, LENGTH, 2, True),
     ],
     indirect=["kernel"],
 )
@@ -247,13 +247,13 @@ def test_a_mesh_that_only_in_shardings_names(kernel, q, kv, kv_heads, gathers):
 
 @slow
 @BOTH
-@pytest.mark.parametrize("how", ["explicit", "shard_map", "pmap"])
+@pytest.mark.parametrize("how", ["placed", "explicit", "shard_map", "pmap"])
 def test_rows_on_several_devices(kernel, how):
     x = drawn(kernel, SHAW, 4, 12, 12, 2, 8)
     function, ids = functools.partial(attend, kernel), np.int32([[0] + [1] * 11])
     function = functools.partial(function, kv_segment_ids=ids)
     wanted = jax.jit(gradient(functools.partial(attend, "dense", kv_segment_ids=ids)))(x)
-    mesh = mesh_of("Explicit" if how == "explicit" else "Auto", x=2, y=2)
+    mesh = mesh_of("Explicit" if how == "explicit" else "Auto", x=2, y=1 if how == "placed" else 2)
     shardings = by_spec(mesh, ROWS, ROWS)
     if how == "pmap":
         rows = {name: x[name][:, None] for name in "qkv"}
@@ -263,7 +263,10 @@ def test_rows_on_several_devices(kernel, how):
         if how == "shard_map":
             specs = jax.tree.map(lambda x: x.spec, shardings)
             function = jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=ROWS)
-        found = jax.jit(gradient(function))(jax.device_put(x, shardings))
+        placed = jax.device_put(x, shardings)
+        compiled = jax.jit(gradient(function)).lower(placed).compile()
+        found = compiled(placed)
+        assert how != "placed" or "all-gather" not in compiled.as_text()
     assert_close(found, wanted, TYPES[kernel][1])
 
 

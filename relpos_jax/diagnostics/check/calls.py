@@ -108,13 +108,15 @@ def calls() -> list[Call]:
     full, half, shaw = ("float32",), ("bfloat16",), Shaw(16)
     rows = "rows" if jax.device_count() > 1 else None
     short = {**causal, "kv_segment_ids": segments[:, 160:]}
+    padded = {"kv_segment_ids": np.stack([slots >= 9, slots < 131])[:, :160].astype(np.int32)}
     found = [
         Call("Shaw", shaw, full + half, split=rows),
         Call("Shaw, packed, dropout", Shaw((20, 3), per_head=True), full, packed | dropout),
         Call("no positions", NoPE(), ("float16",)),
         Call("RoPE, causal, grouped heads", RoPE(), half, causal, kv_heads=1, split=rows),
         Call("T5 + ALiBi, 131 of 299 queries", T5Bias() + ALiBi(), full, causal, 131, 299),
-        Call("Transformer-XL, segments", TransformerXL(24, features=8), half, short, 160, 160),
+        Call("Transformer-XL, segments", TransformerXL(24, features=8), full, short, 160, 160),
+        Call("T5, padding", T5Bias(max_distance=32), half, padded, 160, 160),
         Call("graph + Shaw, mask, gaps", Graph(5) + shaw, full, graph, 96, 96),
     ]
     if jax.device_count() > 1:

@@ -76,8 +76,8 @@ def _attend(shape: Shape, interpret: bool, q: Array, k: Array, v: Array, *ids: A
 def _when_lowered(function: Callable[..., Any], *arrays: Any) -> Any:
     """Puts the call off until the program is lowered.
 
-    Only then is the mesh of `jit(in_shardings=...)` known, without which a TPU kernel cannot be
-    split. And a program for another platform never pays for tracing the kernel.
+    A TPU kernel must be split by hand, and under `jit(in_shardings=...)` the number of devices is
+    known only then. Also, a program for another platform never pays for tracing the kernel.
     """
     leaves, tree = jax.tree.flatten(arrays)
     (q, *saved), (k, v), _ = jax.tree.map(jax.typeof, arrays)
@@ -92,11 +92,10 @@ def _when_lowered(function: Callable[..., Any], *arrays: Any) -> Any:
 
 
 def _lower(context: Any, *operands: Any, function: Callable[..., Any], types: Any) -> Any:
-    program = context.module_context.axis_context
-    mesh = None
-    if (count := getattr(program, "num_devices", 1)) > 1:
-        mesh = program.abstract_mesh or AbstractMesh((count,), ("devices",))
-
+    mesh = next((x.sharding.mesh for x in context.avals_in if not x.sharding.mesh.empty), None)
+    count = getattr(context.module_context.axis_context, "num_devices", 1)
+    if mesh is None and count > 1:
+        mesh = AbstractMesh((count,), ("devices",))
     # In a `shard_map`, splash cannot say how its results vary between devices. `types` has.
     plain = {
         name: [jax.core.ShapedArray(x.shape, x.dtype) for x in getattr(context, name)]
