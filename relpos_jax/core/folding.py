@@ -39,9 +39,9 @@ def fold(inputs: AttentionInputs, factor: jax.Array | None) -> AttentionInputs:
 
     inputs = inputs.replace(terms=terms, plain_q=plain_q)
     inputs = inputs.with_extras(Extras(table_k, given.pair_scores, given.scans, given.maps))
-    # A back end may split far keys off, unless q and k have to carry more, or travel.
+    # A back end may split far keys off, unless q and k have to carry more.
     far = given.product if isinstance(given.product, FarKeys) else None
-    if not far or given.channels or inputs.pairs.in_shards or isinstance(far.positions[0], Times):
+    if not far or given.channels or isinstance(far.positions[0], Times):
         inputs = inputs.with_product_as_score()
     if given.channels:
         q = join(inputs.q.shape, [inputs.q, *(x for x, _ in given.channels)])

@@ -18,6 +18,7 @@ from relpos_jax.core.meshes import vary_alike
 from relpos_jax.core.products import wide
 from relpos_jax.core.visibility import FLOOR
 from relpos_jax.errors import InputError
+from relpos_jax.schemes.terms import Terms
 
 
 class Keys(NamedTuple):
@@ -28,6 +29,8 @@ class Keys(NamedTuple):
     slots: Any
     positions: Any
     segment_ids: Any
+    far: Any
+    """The keys of a `FarKeys` product, and their positions."""
     functions: Any
     """The extras, their integers and the rules. Of these, only the arrays that go by key travel."""
 
@@ -35,7 +38,9 @@ class Keys(NamedTuple):
     def of(cls, inputs: AttentionInputs) -> "Keys":
         pairs, seen = inputs.pairs, inputs.pairs.visibility
         places = pairs.kv_slots, pairs.positions and pairs.positions.kv, seen.kv_segment_ids
-        return cls(inputs.k, inputs.v, *places, (inputs.extras, pairs.integers, seen.rules))
+        product: Any = inputs.terms.product
+        far = product and (product.keys, product.positions[1])
+        return cls(inputs.k, inputs.v, *places, far, (inputs.extras, pairs.integers, seen.rules))
 
     def into(self, inputs: AttentionInputs) -> AttentionInputs:
         pairs, (extras, integers, rules) = inputs.pairs, self.functions
@@ -45,11 +50,23 @@ class Keys(NamedTuple):
             integers=integers,
             visibility=pairs.visibility.replace(kv_segment_ids=self.segment_ids, rules=rules),
         )
+        if self.far is not None:
+            keys, at = self.far
+            positions = _positions(inputs.terms)[0], at
+            inputs = inputs.replace(terms=_with_far(inputs.terms, keys=keys, positions=positions))
         return inputs.replace(k=self.k, v=self.v, pairs=pairs, extras=extras)
 
     def passed_on(self, axis: str) -> "Keys":
         moved = _pass_on(self._replace(functions=None), axis)
         return moved._replace(functions=_pass_on_by_key(self.functions, axis))
+
+
+def _with_far(terms: Any, **arrays: Any) -> Terms:
+    return terms.replace(product=terms.product and terms.product.replace(**arrays))
+
+
+def _positions(terms: Any) -> Any:
+    return terms.product and terms.product.positions
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
@@ -61,7 +78,8 @@ def attend(implementation: str, inputs: AttentionInputs, axis: str) -> Attended:
             "which needs them all on one device; leave out one of the two."
         )
     devices = jax.sharding.get_abstract_mesh().shape[axis]
-    if jax.tree.leaves(Keys.of(inputs).functions) and inputs.k.shape[1] == devices:
+    keys = Keys.of(inputs)
+    if jax.tree.leaves((keys.functions, keys.far)) and inputs.k.shape[1] == devices:
         raise InputError("This scheme needs at least two keys on each device; use fewer devices.")
 
     def along(index: int) -> PartitionSpec:
@@ -72,7 +90,9 @@ def attend(implementation: str, inputs: AttentionInputs, axis: str) -> Attended:
 
     tokens: dict[str, Any] = dict.fromkeys(("q", "plain_q", "k", "v"), along(1))
     specs = inputs.replace(
-        terms=PartitionSpec(),
+        terms=jax.tree.map(lambda _: PartitionSpec(), inputs.terms).replace(
+            product=jax.tree.map(lambda _: along(1), inputs.terms.product)
+        ),
         pairs=jax.tree.map(split_pairs, inputs.pairs),
         extras=jax.tree.map(split_pairs, inputs.extras),
         **tokens,
@@ -118,15 +138,20 @@ def _forward(implementation: str, axis: str, inputs: AttentionInputs) -> tuple[A
 
 def _backward(implementation: str, axis: str, saved: Any, d_whole: Attended) -> tuple[Any]:
     inputs, whole = saved
-    names = ("q", "plain_q", "terms", "k", "v", "extras")
+
+    def with_gradients(inputs: AttentionInputs) -> dict[str, Any]:
+        arrays = {name: getattr(inputs, name) for name in ("q", "plain_q", "k", "v", "extras")}
+        return arrays | {"terms": _with_far(inputs.terms, positions=None)}
 
     def stop(_: Any, state: tuple[dict[str, Any], Keys]) -> tuple[dict[str, Any], Keys]:
         sums, keys = state
         here = keys.into(inputs)
-        part, pull = jax.vjp(
-            lambda x: backends.attend(implementation, here.replace(**x)),
-            {name: getattr(here, name) for name in names},
-        )
+
+        def attend(x: dict[str, Any]) -> Attended:
+            terms = _with_far(x["terms"], positions=_positions(here.terms))
+            return backends.attend(implementation, here.replace(**x | {"terms": terms}))
+
+        part, pull = jax.vjp(attend, with_gradients(here))
         # The gradient of out = the sum over parts of share * part.out.
         share = _share(part, whole.log_sum_exp)
         gain = ((part.out - whole.out) * d_whole.out).sum(-1).swapaxes(1, 2) + d_whole.log_sum_exp
@@ -134,10 +159,12 @@ def _backward(implementation: str, axis: str, saved: Any, d_whole: Attended) -> 
         (new,) = pull(Attended(d_out, share[..., 0].swapaxes(1, 2) * gain))
         sums = jax.tree.map(jnp.add, sums, new)
         # After the last stop, this brings each shard's gradient home.
+        if (far := sums["terms"].product) is not None:
+            sums["terms"] = _with_far(sums["terms"], keys=_pass_on(far.keys, axis))
         sums["extras"] = _pass_on_by_key(sums["extras"], axis)
         return sums | _pass_on({name: sums[name] for name in "kv"}, axis), keys.passed_on(axis)
 
-    given = {name: getattr(inputs, name) for name in names}
+    given = with_gradients(inputs)
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, wide(x.dtype)), given)
     sums, _ = jax.lax.fori_loop(0, jax.lax.axis_size(axis), stop, (zeros, Keys.of(inputs)))
     gradients = jax.tree.map(lambda total, x: total.astype(x.dtype), sums, given)

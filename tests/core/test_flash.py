@@ -275,7 +275,7 @@ def test_rows_on_several_devices(kernel, how):
     ("kernel", "scheme", "queries", "options"),
     [
         ("cudnn", rp.Shaw((12, 2)) + rp.Sink(), 40, {}),
-        ("cudnn", rp.T5Bias(8, 6) + rp.Window(13), 20, {"causal": True}),
+        ("cudnn", rp.T5Bias(8, 6) + rp.RoPE(clip=8) + rp.Window(13), 20, {"causal": True}),
         ("splash", rp.Shaw(3), 40, {"causal": True}),
     ],
     indirect=["kernel"],

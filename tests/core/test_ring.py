@@ -37,6 +37,7 @@ def mesh(kind="Auto", **sizes):
         slow("for-the-kernel", "blockwise", 80, PACKED),
         slow("shaw-beyond-length", "blockwise", 80, {}),
         slow("xl+rope+shaw", "auto", 80, GAPPED),
+        slow("rope-clipped", "blockwise", 80, GAPPED),
         slow("shaw-per-head-uneven", "auto", 4, {"causal": True}),
     ],
 )

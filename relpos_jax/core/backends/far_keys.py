@@ -32,6 +32,7 @@ def can_split(inputs: AttentionInputs) -> bool:
     return (
         isinstance(terms.product, FarKeys)
         and pairs.consecutive
+        and not pairs.in_shards
         and inputs.q.shape[1] <= inputs.k.shape[1]
         and not (terms.tables or pairs.visibility.rules or any(inputs.extras[1:]))
         and all(x is None for x in (terms.slopes, pairs.visibility.mask, pairs.dropout_seeds))
