@@ -1,15 +1,16 @@
 """The matrix of training shift by test shift, from the results of classification runs."""
 
-import dataclasses
-import itertools
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import measures
+from relpos_jax.runs.folder import Folder
 from relpos_jax.studies import collection, origins, outcomes
-from relpos_jax.studies.outcomes import Arm
+from relpos_jax.studies.outcomes import Outcome
+from relpos_jax.sweeps.plan import Sweep, Variant
 
 logger = logging.getLogger(__name__)
 
@@ -18,13 +19,11 @@ _DESCRIBED = ("pretrained.model", "data.corpus", "train.steps", "shift.all_token
 
 def gather(workdir: str, shifts: Sequence[int] | None) -> dict[str, Any]:
     """Returns a row for each variant of a sweep, or for one run, and each test shift."""
-    arms = _arms(workdir)
-    for arm in arms:
-        if (done := len(arm.finished)) < len(arm.runs):
-            logger.warning(
-                "%s: %d of %d runs have finished.", arm.variant.name, done, len(arm.runs)
-            )
-    finished = {arm.variant.name: [run.results for run in arm.finished] for arm in arms}
+    variants = _variants(Path(workdir))
+    finished = {name: [run.results for run in runs if run.results] for name, runs in variants}
+    for name, runs in variants:
+        if len(finished[name]) < len(runs):
+            logger.warning("%s: %d of %d runs have finished.", name, len(finished[name]), len(runs))
     everything = [results for runs in finished.values() for results in runs]
     if not everything:
         raise InputError(
@@ -33,6 +32,7 @@ def gather(workdir: str, shifts: Sequence[int] | None) -> dict[str, Any]:
         )
     if len({results["test_sha256"] for results in everything}) > 1:
         raise InputError(f"The runs in {workdir} have different test sets. Give each a workdir.")
+    arms = [outcomes.Arm(Variant(name, "", None, {}, {}), runs) for name, runs in variants]
     for sentence in origins.differences(arms):
         logger.warning("warning: %s", sentence)
     shared = {name: everything[0][name] for name in ("metric", "examples", "baseline_accuracy")}
@@ -42,22 +42,22 @@ def gather(workdir: str, shifts: Sequence[int] | None) -> dict[str, Any]:
         if runs
         for shift in shifts or [row["shift"] for row in runs[0]["rows"]]
     ]
-    first, *others = (run.settings for arm in arms for run in arm.finished)
+    first, *others = (run.settings for _, runs in variants for run in runs if run.results)
     alike = (name for name in _DESCRIBED if all(other[name] == first[name] for other in others))
     return {"settings": {name: first[name] for name in alike}, **shared, "rows": rows}
 
 
-def _arms(workdir: str) -> list[Arm]:
-    """Returns the variants, under names that tell them apart."""
-    sweeps, found = collection.find([workdir], None), []
-    for sweep in sweeps:
-        for arm in itertools.chain(*outcomes.groups(sweep, workdir).values()):
-            name = arm.variant.title if sweep.is_planned else arm.variant.name
-            name = f"{sweep.name}: {name}" if len(sweeps) > 1 else name
-            # A sweep of another task may share the folder.
-            if {run.settings.get("task") for run in arm.runs} <= {None, "classification"}:
-                found.append(Arm(dataclasses.replace(arm.variant, name=name), arm.runs))
-    return found
+def _variants(workdir: Path) -> list[tuple[str, list[Outcome]]]:
+    sweeps = collection.find([workdir], None) if Sweep.stored(workdir) else []
+    found = [
+        ((f"{sweep.name}: " if len(sweeps) > 1 else "") + arm.variant.title, arm.runs)
+        for sweep in sweeps
+        for arms in outcomes.groups(sweep, workdir).values()
+        for arm in arms
+    ] or [(workdir.resolve().name, [Outcome("", Folder(workdir))])]
+    # A sweep of another task may share the folder.
+    ours = {None, "classification"}
+    return [(name, runs) for name, runs in found if {r.settings.get("task") for r in runs} <= ours]
 
 
 def _cell(runs: list[dict[str, Any]], shift: int) -> dict[str, Any]:

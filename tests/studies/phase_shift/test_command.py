@@ -54,7 +54,7 @@ def test_a_users_pairs_give_json_tables_and_a_plot(run, tmp_path):
         ("--shots 5", "--task blimp has no use for --shots"),
         ("--task copa --data mine.txt", "no use for --data"),
         ("--data mine.txt", "line 1: this is not JSON"),
-        ("--task matrix --model .", "it holds no run"),
+        ("--task matrix --model .", "no finished classification run"),
         ("--output mine.txt/a.json", "cannot be written"),
     ],
 )
