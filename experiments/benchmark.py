@@ -11,6 +11,7 @@ Suites:
   decoding       tokens a second, likewise
   structure      only if named: windows and the newer schemes on a long causal text, DeBERTa
                  beside transformers, clipped RoPE, a grid, and given positions
+  scans          only if named: Sink, CoPE and StickBreaking at 4,096 causal tokens
   pretrained     only if named: --model scoring and generating, beside transformers
 
 --config.NAME=VALUE changes the model of the steps, trainer and decoding, as for train.
@@ -62,7 +63,7 @@ def main() -> None:
     from relpos_jax.storage import outputs
 
     for suite in args.suites:
-        checks.choice("--suites", suite, (*SUITES, "structure", "pretrained"))
+        checks.choice("--suites", suite, (*SUITES, "structure", "scans", "pretrained"))
     for implementation in args.implementations:
         checks.choice("--implementations", implementation, IMPLEMENTATIONS)
     for name in args.schemes:

@@ -16,6 +16,7 @@ from relpos_jax.schemes.terms import Tables, Terms
 Logits = Float[Array, "b h q k"]
 
 _COUNTED_AT_ONCE = 256
+_SUMMED_AT_ONCE = 16
 
 
 class Extras(NamedTuple):
@@ -123,7 +124,7 @@ class Pairs(struct.PyTreeNode):
 
         def scanned(logits: Logits, softmax: bool) -> Logits:
             for scan in (x for x in extras.scans if x.softmax == softmax):
-                totals = jax.lax.cumsum(self.hide(scan.step(logits), hidden=0), 3, reverse=True)
+                totals = _sums_from_the_right(self.hide(scan.step(logits), hidden=0))
                 logits = scan.finish(logits, totals).astype(dtype)
             return logits
 
@@ -139,6 +140,18 @@ class Pairs(struct.PyTreeNode):
         return jax.tree.map(
             lambda x, y: y if x is None else x, extras, self.integers, is_leaf=lambda x: x is None
         )
+
+
+def _sums_from_the_right(x: Logits, strict: bool = False) -> Logits:
+    """A reversed `cumsum`, as matrix products within blocks, which a CPU does much faster."""
+    keys, size = x.shape[3], _SUMMED_AT_ONCE
+    ones = jnp.tri(min(keys, size), k=-strict, dtype=x.dtype)
+    if keys <= size:
+        return jnp.matmul(x, ones, precision="highest")
+    blocks = jnp.pad(x, [(0, 0)] * 3 + [(0, -keys % size)]).reshape(*x.shape[:3], -1, size)
+    later = _sums_from_the_right(blocks.sum(-1), strict=True)
+    sums = jnp.matmul(blocks, ones, precision="highest") + later[..., None]
+    return sums.reshape(*x.shape[:3], -1)[..., :keys]
 
 
 class AttentionInputs(struct.PyTreeNode):

@@ -13,6 +13,8 @@ from relpos_jax.schemes.pair_score import PairScore, Scan
 from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.terms import Terms
 
+_COPIES = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class CoPE(Scheme):
@@ -53,8 +55,10 @@ class CoPE(Scheme):
 
 
 def _add_row(logits: jax.Array, counts: jax.Array, by_row: jax.Array, _: Any) -> jax.Array:
-    by_row, last = by_row[:, :, :, 0], by_row.shape[-1] - 1
-    counts = jnp.minimum(counts, last)
-    row = jnp.minimum(counts.astype(jnp.int32), last - 1)
-    below, above = (jnp.take_along_axis(by_row, r, -1, mode="clip") for r in (row, row + 1))
-    return logits + below + (counts - row) * (above - below)
+    # Far keys take turns among copies of the last row, so that their gradients add up in parallel.
+    last = by_row.shape[-1] - 1 + jnp.arange(counts.shape[3]) % _COPIES
+    table = jnp.pad(by_row[:, :, :, 0], [(0, 0)] * 3 + [(0, _COPIES)], mode="edge")
+    row = jnp.minimum(counts.astype(jnp.int32), last)
+    with_slopes = jnp.stack([table[..., :-1], jnp.diff(table)], axis=-1)
+    found = jnp.take_along_axis(with_slopes, row[..., None], 3, mode="clip")
+    return logits + found[..., 0] + (counts - row) * found[..., 1]

@@ -40,5 +40,10 @@ class StickBreaking(Scheme):
         return Terms(sees=(PairScore.of(jnp.greater, i, j),), scans=(scan,))
 
 
+@jax.custom_jvp
 def _log_of_rest(logits: jax.Array) -> jax.Array:
-    return jax.nn.log_sigmoid(-logits)
+    """`jax.nn.log_sigmoid(-logits)`, with a cheaper derivative."""
+    return -jnp.maximum(logits, 0) - jnp.log1p(jnp.exp(-abs(logits)))
+
+
+_log_of_rest.defjvps(lambda tangent, _, logits: -jax.nn.sigmoid(logits) * tangent)

@@ -21,8 +21,9 @@ from relpos_jax.diagnostics.benchmark import attention, language_model, structur
 from relpos_jax.diagnostics.benchmark.race import Contenders, Row, Rules, race
 from relpos_jax.errors import RunError
 
+_LONG = (1, 4096, 8, 64)
 STRUCTURED = (
-    ("Causal attention", structure.causal, (1, 4096, 8, 64)),
+    ("Causal attention", structure.causal, _LONG),
     ("Clipped RoPE, causal", structure.clipped, (1, 8192, 8, 64)),
     ("Disentangled attention", structure.disentangled, (1, 2048, 8, 64)),
     ("A grid of 32 x 32", structure.grid, (4, 1024, 8, 64)),
@@ -84,6 +85,8 @@ def cases(
     for title, contenders, shape in STRUCTURED:
         title = f"{title}: {attention.describe(shape)}, {dtype}"
         yield Case("structure", title, raced(contenders, shape, dtype))
+    title = f"Sinks and scans, causal: {attention.describe(_LONG)}, {dtype}"
+    yield Case("scans", title, raced(structure.beyond_softmax, _LONG, dtype))
     for name, size in training.SIZES.items():
         title = f"A training step: {name} size{changes}, {dtype}"
         yield Case(f"step_{name}", title, raced(training.step, size | overrides))

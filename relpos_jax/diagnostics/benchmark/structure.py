@@ -23,6 +23,11 @@ def causal(shape: Shape, dtype: str) -> Contenders:
     return _ours(raced, shape, dtype, causal=True)
 
 
+def beyond_softmax(shape: Shape, dtype: str) -> Contenders:
+    raced = {name: attention.named(name) for name in ("none", "sink", "cope", "stick_breaking")}
+    return _ours(raced, shape, dtype, causal=True)
+
+
 def clipped(shape: Shape, dtype: str) -> Contenders:
     raced = {f"rope, clip of {clip}": schemes.RoPE(clip=clip) for clip in (128, 1024, 4096)}
     return _ours({"rope": schemes.RoPE(), **raced}, shape, dtype, causal=True)
