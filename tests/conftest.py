@@ -21,6 +21,7 @@ os.environ.update(
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     # Keep google-auth and TFDS from asking a cloud metadata server who we are.
     NO_GCE_CHECK="true",
+    HF_DATASETS_OFFLINE="1",
     # Each core has a worker already, so the threads of BLAS and PyTorch would only spin.
     OMP_NUM_THREADS="1",
     PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), str(STARTUP), os.getenv("PYTHONPATH")])),

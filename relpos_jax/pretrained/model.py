@@ -1,6 +1,7 @@
 """One kind of object for every trained model that reads text."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from jaxtyping import Array, Float
 from relpos_jax.errors import InputError
 from relpos_jax.models import Architecture, Decoder, Encoder, EncoderDecoder, Tokens
 from relpos_jax.models.block import Hidden
+from relpos_jax.pretrained import generation
+from relpos_jax.pretrained.chat import Conversation
 from relpos_jax.pretrained.tokenizer import Tokenizer
 
 Module = Decoder | Encoder | EncoderDecoder
@@ -90,6 +93,24 @@ class Model(struct.PyTreeNode):
         if target is not None:
             weights["cross"] = collect("decoder", "cross_attention")
         return weights
+
+    def generate(
+        self,
+        prompts: Sequence[str | Conversation],
+        *,
+        max_length: int = 64,
+        chat: bool = False,
+        batch_size: int = 16,
+        **sampling: Any,
+    ) -> list[str]:
+        """Returns the text that follows each prompt, up to an end token or `max_length` tokens.
+
+        With `chat`, a prompt is a user's message, or a list of dicts with a `role` and a `content`,
+        and goes through the model's chat template. `sampling` may be `key`, `temperature`, `top_k`
+        and `top_p`, as in `models.generate`: without a `key`, it takes the likeliest tokens.
+        """
+        sizes = {"max_length": max_length, "batch_size": batch_size}
+        return generation.texts(self, prompts, chat, **sizes, **sampling)
 
     def save(self, folder: epath.PathLike) -> str | None:
         """Writes the weights, config and tokenizer into a new or empty folder, which `load` opens.

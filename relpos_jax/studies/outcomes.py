@@ -14,6 +14,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.runs import code, finished, provenance, software
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import versioned
+from relpos_jax.studies import downstream
 from relpos_jax.studies.rescoring import Scores
 from relpos_jax.sweeps.plan import Sweep, Variant, changed_by_hand, run_folder
 from relpos_jax.tasks.base import Task
@@ -94,8 +95,9 @@ class Outcome:
 
     @property
     def compared_by(self) -> dict[str, Any] | None:
-        """What the user's task said when it was scored, if asking it would import it."""
-        return None if code.may_import(self._config.task) else self.results.get("compared_by")
+        """What the harness said, or the user's task, if asking that again would import it."""
+        can_ask = code.may_import(self._config.task) and downstream.KEY not in self.results
+        return None if can_ask else self.results.get("compared_by")
 
 
 @dataclasses.dataclass(frozen=True)

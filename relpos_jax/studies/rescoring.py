@@ -14,7 +14,7 @@ from relpos_jax.runs import finished
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import paths, remote, versioned
 from relpos_jax.storage.outputs import replacing_json
-from relpos_jax.studies import collection
+from relpos_jax.studies import collection, downstream
 from relpos_jax.sweeps.plan import run_folder
 
 logger = logging.getLogger(__name__)
@@ -63,8 +63,9 @@ def write(
     sweep: str | None,
     overrides: Mapping[str, Any],
     output: epath.PathLike,
-) -> Iterator[tuple[str, training.Run]]:
-    """Scores a run, or each finished one of a sweep, and yields it with its title."""
+    tasks: downstream.Tasks | None = None,
+) -> Iterator[tuple[str, str]]:
+    """Scores a run, or each finished one of a sweep, and yields its title and summary."""
     folder = Folder(workdir).path
     remote.connect(folder)
     is_of_one_run = collection.is_run(folder)
@@ -75,11 +76,15 @@ def write(
     with replacing_json(output, [_OUTPUTS], inputs) as draft:
         scores = Scores(epath.Path(draft), dict(overrides), {}, is_of_one_run)
         for path, title in titles.items():
-            run = training.evaluate(path, overrides, outputs=scores.outputs(path))
-            scores.results[_name(path)] = run.results
-            yield title, run
+            if tasks:
+                results, summary = tasks.score(path, scores.outputs(path))
+            else:
+                run = training.evaluate(path, overrides, outputs=scores.outputs(path))
+                results, summary = run.results, run.summary()
+            scores.results[_name(path)] = results
+            yield title, summary
         if is_of_one_run:
-            content = {**run.results, "evaluated": {"run": _name(folder), "overrides": overrides}}
+            content = {**results, "evaluated": {"run": _name(folder), "overrides": overrides}}
         else:
             content = {"evaluated": {"overrides": overrides}, "runs": scores.results}
         versioned.write(draft, content)
