@@ -48,7 +48,7 @@ def _refuse(message: str) -> None:
 
 @functools.cache
 def _compiled(template: str) -> jinja2.Template:
-    """A template comes with a download, so it runs in a sandbox, with what transformers gives it."""
+    """A template comes with a download, so it runs in a sandbox, as in transformers."""
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
     )

@@ -41,7 +41,7 @@ def texts(
         return [tokenizer.decode(i for i in own if i != tokenizer.bos) for own in written]
     # Decoded alone, a continuation may lose the space before its first word.
     decode = tokenizer.decode
-    return [decode(a + b).removeprefix(decode(a)) for a, b in zip(ids, written, strict=True)]
+    return [decode(a + b)[len(decode(a)) :] for a, b in zip(ids, written, strict=True)]
 
 
 def opened(tokenizer: Tokenizer, ids: Ids) -> Ids:

@@ -112,7 +112,7 @@ class HarnessModel(TemplateLM):
                     f"max_length={self.max_length} can be scored."
                 )
         unknown = sum(scored.count(self.model.tokenizer.unknown) for *_, scored in requests)
-        self._note(unknown, "scored tokens are unknown to the vocabulary, and so too likely")
+        self._note(unknown, "scored tokens are unknown to the vocabulary, which flatters them")
         whole = [(context or [self.prefix_token_id]) + scored for _, context, scored in requests]
         whole = self._cut(whole, self.max_length + 1)
         by_width = collections.defaultdict(list)

@@ -43,7 +43,7 @@ def test_each_prompt_is_framed_and_continued_until_one_of_the_models_ends(folder
 
 def test_a_runs_continuation_keeps_its_first_space_and_its_sample_in_any_batch():
     model, options = trained(rp.NoPE(), {}, "word"), dict(max_length=4, key=jax.random.key(1))
-    model = model.replace(_tokenizer=dataclasses.replace(model.tokenizer, ends=[29]))
+    model = model.replace(_tokenizer=dataclasses.replace(model.tokenizer, eos=None))
     first, second, third = model.generate(["the cat"] * 3, batch_size=2, top_p=0.9, **options)
     assert first.startswith(" ") and len({first, second, third}) == 3
     assert model.generate(["the cat", "at"], batch_size=2, top_p=0.9, **options)[0] == first

@@ -20,7 +20,7 @@ from relpos_jax.pretrained import tokenizer
 from relpos_jax.pretrained.model import param_shapes
 from tests.pretrained import hub, tiny
 
-IDS = np.random.default_rng(0).integers(3, 30, (1, 24))
+IDS = np.random.default_rng(0).integers(3, 10, (1, 24))
 TEXTS = ["the cat sat", "  two\tblanks \n and é, which is new", "", "tattat  hatat"]
 LLAMA = dict(rms_norm=True, gated_mlp=True, biases=False, activation="silu")
 NORMED = Conventions(query_key_norm=True, head_dim=12)
@@ -60,11 +60,12 @@ def vocabulary(kind):
 
 def trained(scheme, options, kind="bpe"):
     sizes = dict(features=16, num_heads=2, num_layers=2, mlp_features=24)
-    arch, rng = Architecture(30, scheme, **sizes, **options), np.random.default_rng(0)
+    words = vocabulary(kind)
+    arch, rng = Architecture(words.vocab_size, scheme, **sizes, **options), np.random.default_rng(0)
     params = jax.tree.map(
         lambda x: rng.normal(0.1, 0.4, x.shape).astype(np.float32), param_shapes("causal", arch)
     )
-    return pretrained.Model(params, "causal", arch, vocabulary(kind), 16)
+    return pretrained.Model(params, "causal", arch, words, 16)
 
 
 def imported(folders, family):
@@ -193,7 +194,9 @@ class TestInTransformers:
     def test_trained(self, tmp_path, name):
         assert self.compare(trained(*TRAINED[name]), tmp_path) == name.split(",")[0]
 
-    @pytest.mark.parametrize("family", ["qwen2", "bloom", "bert", "roberta", "bart", "t5"])
+    @pytest.mark.parametrize(
+        "family", [x for x in tiny.CONFIGS if x not in (*TRAINED, "deberta-v2")]
+    )
     def test_imported(self, folders, tmp_path, family):
         assert self.compare(imported(folders, family), tmp_path) == family
 

@@ -111,6 +111,6 @@ def test_runs_are_scored_compared_and_exported(files, tmp_path, monkeypatch, cap
             0, np.arange(len(ids)), np.array(ids)
         ].sum()
     rows = {row["run"]: row for row in csv.DictReader((tmp_path / "results.csv").open())}
-    bits = loss / np.log(2) / len("".join(texts))
+    bits = float(loss) / np.log(2) / len("".join(texts))
     assert float(rows["alibi"]["read/bits_per_byte"]) == pytest.approx(bits, rel=1e-5)
     assert float(rows["rope"]["read/bits_per_byte"]) != pytest.approx(bits, rel=1e-5)

@@ -36,7 +36,7 @@ _CLASSES = {
     "bart": "BartForConditionalGeneration",
     "t5": "T5ForConditionalGeneration",
 }
-_ACTIVATIONS = {"gelu": "gelu_new", "exact_gelu": "gelu"}
+_ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "exact_gelu": "gelu"}
 
 
 class _Offer(Config):

@@ -67,5 +67,5 @@ def _plain(rope: RoPE, width: int) -> RoPE:
     if rope.scaling == "ntk" and width > 2 and rope.proportion == 1:
         base = rope.base * rope.factor ** (width / (width - 2))
         rope = dataclasses.replace(rope, base=base, scaling="none", factor=1.0)
-    length = rope.train_length if rope.scaling in ("yarn", "llama3") else None
+    length = None if rope.scaling in ("none", "linear") else rope.train_length
     return dataclasses.replace(rope, interleaved=False, train_length=length)

@@ -24,11 +24,14 @@ def write(tokenizer: Tokenizer, folder: epath.Path) -> dict[str, dict[str, Any]]
         table = tokenizers.Tokenizer.from_str(codec.table.to_str())
     else:
         table = _of_words(codec) if isinstance(codec, WordCodec) else _of_pieces(codec)
+        table.add_special_tokens([table.id_to_token(i) for i in tokenizer.special_ids.values()])
         codec.save(folder / codec.file)
         settings[LEARNED] = codec.file
     table.post_processor = _framing(tokenizer, table)
     HubCodec(table).save(folder / HubCodec.file)
-    settings |= {name: table.id_to_token(i) for name, i in tokenizer.special_ids.items()}
+    # To name a token of ordinary text would change how that text is split.
+    whole = table.get_added_tokens_decoder()
+    settings |= {name: whole[i].content for name, i in tokenizer.special_ids.items() if i in whole}
     settings["clean_up_tokenization_spaces"] = False
     settings["model_input_names"] = ["input_ids", "attention_mask"]
     if tokenizer.second_type:
