@@ -65,14 +65,19 @@ def test_pythia_scores_as_through_the_harnesss_own_adapter(files):
         )
         for model in (adapter, HFLM(name, dtype="float32", device="cpu", max_length=16))
     )
-    for task in KINDS:
-        print(task, ours["results"][task], theirs["results"][task])
-        assert ours["results"][task] == pytest.approx(theirs["results"][task], rel=2e-3)
-        answers = (
-            jax.tree.leaves([x["resps"] for x in y["samples"][task]]) for y in (ours, theirs)
-        )
-        assert next(answers) == pytest.approx(next(answers), abs=1e-2)
-    assert "2 of 8 inputs lost their beginning to max_length=16." in adapter.caveats
+
+    def leaves(log):
+        answers = [[row["resps"] for row in log["samples"][task]] for task in KINDS]
+        found = jax.tree.leaves([log["results"], answers])
+        return [x for x in found if isinstance(x, str)], [
+            x for x in found if not isinstance(x, str)
+        ]
+
+    (texts, numbers), (their_texts, their_numbers) = leaves(ours), leaves(theirs)
+    print(ours["results"], theirs["results"], numbers, their_numbers, texts, sep="\n")
+    assert texts == their_texts
+    np.testing.assert_allclose(numbers, their_numbers, rtol=2e-3, atol=2e-3)
+    assert "3 of 12 inputs lost their beginning to max_length=16." in adapter.caveats
 
 
 def command(monkeypatch, module, *flags):
