@@ -54,8 +54,8 @@ def layers_agree() -> None:
 def flash_kernels_agree() -> None:
     """They depend on what JAX saves for a kernel's backward pass, which any release may change."""
     emulation = runpy.run_path(str(Path(__file__).parents[1] / "tests/emulated_cudnn.py"))
-    scheme, ids = rp.Shaw(clip=3) + rp.Sink(), np.int32([[0] * 2 + [1] * 22] * 2)
-    shapes = [np.empty((2, 24, heads, 8)) for heads in (2, 1, 1)]
+    scheme, ids = rp.Shaw(clip=3) + rp.Sink(), np.array([[0] * 2 + [1] * 22] * 2)
+    shapes: list[Any] = [np.empty((2, 24, heads, 8)) for heads in (2, 1, 1)]
     shapes.append(scheme.init(jax.random.key(0), num_heads=2, head_dim=8))
     rng = np.random.default_rng(0)
     arrays = jax.tree.map(lambda x: rng.normal(0, 0.7, x.shape).astype("float16"), shapes)
@@ -74,7 +74,7 @@ def flash_kernels_agree() -> None:
         found["cudnn"] = gradients("cudnn")
     for index, expected in enumerate(gradients("dense")):
         for name, leaves in found.items():
-            bound = 5e-3 * abs(expected).max()
+            bound = 5e-3 * float(abs(expected).max())
             np.testing.assert_allclose(leaves[index], expected, 0, bound, False, name)
 
 

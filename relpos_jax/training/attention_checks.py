@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax.core.backends import BACKENDS, report
-from relpos_jax.core.inputs import AttentionInputs, Pairs
+from relpos_jax.core.inputs import AttentionInputs, Extras, Pairs
 from relpos_jax.core.visibility import Visibility
 from relpos_jax.errors import RunError
 from relpos_jax.schemes.far_keys import FarKeys
@@ -53,7 +53,7 @@ def compare_with_dense(call: report.Call) -> None:
     wanted = _results("dense", wide.replace(precision="highest"))
     for (path, x), y in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(wanted), strict=True):
         # A gradient that should cancel, as that of a table with one row does, is only rounding.
-        size = max(np.linalg.norm(y), math.sqrt(y.size) / 10)
+        size = max(float(np.linalg.norm(y)), math.sqrt(y.size) / 10)
         if not (error := np.linalg.norm(x.astype("float32") - y) / size) <= _TOLERANCE:
             raise RunError(
                 f"On this machine, {call.backend!r} attention differs from dense attention by "
@@ -103,15 +103,26 @@ def _small_like(like: AttentionInputs, packed: bool) -> AttentionInputs:
     by_offset = (x for x in like.terms.tables if x.clip is not None)
     terms: Any = Terms(tuple(x for x in map(tables, by_offset) if jax.tree.leaves(x)))
     if isinstance(far := like.terms.product, FarKeys):
-        arrays: Any = queries(far.to_left), queries(far.to_right), keys(far.keys)
-        places = (slots[None].astype(np.float32),) * 2
-        terms = terms.replace(product=FarKeys(min(far.clip, 2 * _WIDEST_CLIP), *arrays, places))
+        product = far.replace(
+            clip=min(far.clip, 2 * _WIDEST_CLIP),
+            to_left=queries(far.to_left),
+            to_right=queries(far.to_right),
+            keys=keys(far.keys),
+            positions=(slots[None].astype(np.float32),) * 2,
+        )
+        terms = terms.replace(product=product)
     window: Any = seen.window and tuple(map(functools.partial(min, _WIDEST_WINDOW), seen.window))
     visibility = Visibility(seen.causal, window=window)
     if seen.kv_segment_ids is not None:
         ids = np.stack([slots < 300, (slots >= 9) * (1 + packed * (slots > 200))]).astype(np.int32)
         visibility = visibility.with_segments(ids[:, None, :, None], ids[:, None, None])
-    plain_q = None if like.plain_q is None else queries(like.plain_q)
-    arrays = queries(like.q), plain_q, keys(like.k), keys(like.v), terms
-    pairs = Pairs(jnp.asarray(of_queries), jnp.asarray(of_keys), visibility)
-    return AttentionInputs(*arrays, pairs, like.precision, False, platform=like.platform)
+    return like.replace(
+        q=queries(like.q),
+        plain_q=None if like.plain_q is None else queries(like.plain_q),
+        k=keys(like.k),
+        v=keys(like.v),
+        terms=terms,
+        pairs=Pairs(jnp.asarray(of_queries), jnp.asarray(of_keys), visibility),
+        return_weights=False,
+        extras=Extras(),
+    )

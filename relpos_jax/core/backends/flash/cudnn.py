@@ -32,6 +32,8 @@ def check(inputs: AttentionInputs) -> None:
         raise InputError("it needs an A100 or later")
     if width > 128 and generations - {"9"}:  # JAX would let later ones fail in the backward pass.
         raise InputError(f"heads of width {width} need a Hopper GPU, such as the H100")
+    if not jax.config.values.get("jax_use_shardy_partitioner", True):
+        raise InputError("it needs JAX's default partitioner, Shardy")
     x = jax.ShapeDtypeStruct((1, 2, 1, width + -width % _LANES), jnp.bfloat16)
     try:
         jax.eval_shape(lambda x: _attend(Shape(), x, x, x), x)
@@ -125,7 +127,7 @@ def _on_devices(function: Callable[..., Any], *arrays: Any) -> Any:
             rows = None
         specs = {4: (rows, None, heads), 3: (rows, heads), 1: (rows,)}
 
-        def split(x: Any) -> Any:
+        def split(x: Any) -> Any:  # A program without a mesh splits nothing.
             return x.sharding if mesh.empty else NamedSharding(mesh, PartitionSpec(*specs[x.ndim]))
 
         return mesh, function, *jax.tree.map(split, (results, operands))

@@ -63,7 +63,7 @@ def _attend(shape: Shape, interpret: bool, q: Array, k: Array, v: Array, *ids: A
     if shape.window is not None:
         mask = splash.LocalMask(lengths, (shape.window - 1, 0), offset=0)
     rows, columns = (next(x for x in (512, 256, 128) if n % x == 0) for n in lengths)
-    sizes = {f"block_q{x}": rows for x in ("", "_dq", "_dkv")}
+    sizes: dict[str, Any] = {f"block_q{x}": rows for x in ("", "_dq", "_dkv")}
     sizes |= {f"block_kv{x}": columns for x in ("", "_dq", "_dkv")}
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * q.shape[1]),
@@ -86,9 +86,9 @@ def _when_lowered(function: Callable[..., Any], *arrays: Any) -> Any:
     types, of_results = jax.tree.flatten(results)
 
     def flat(leaves: Arrays) -> list[Array]:
-        return jax.tree.leaves(function(*tree.unflatten(leaves)))
+        return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
 
-    return of_results.unflatten(_later.bind(*leaves, function=flat, types=tuple(types)))
+    return jax.tree.unflatten(of_results, _later.bind(*leaves, function=flat, types=tuple(types)))
 
 
 def _lower(context: Any, *operands: Any, function: Callable[..., Any], types: Any) -> Any:

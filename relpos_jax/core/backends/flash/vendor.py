@@ -28,7 +28,7 @@ def run_pass(
         return (out, leaves[at_log_sum_exp]), ()
     # Now nothing reads the results of the forward pass above, and the compiler drops it.
     _, leaves[at_out], leaves[at_log_sum_exp], d_out = of_queries
-    dq, dk, dv = tree.unflatten(leaves)(d_out)
+    dq, dk, dv = jax.tree.unflatten(tree, leaves)(d_out)
     return (dq,), (dk, dv)
 
 
