@@ -70,9 +70,9 @@ VARIANTS = {
     )
     + small("stepped_scale+xl"),
     "rope-hope": rp.RoPE(20, scaling="hope", train_length=16),
-    "grids-with-a-prefix": rp.GridBias(7, 7, prefix=2)
-    + rp.GridShaw(7, 7, prefix=2)
-    + rp.AxialRoPE(7, prefix=2),
+    "grids-with-a-prefix": rp.GridBias(8, 4, prefix=2)
+    + rp.GridShaw(8, 4, prefix=2)
+    + rp.AxialRoPE(4, prefix=2),
     "xpos-in-a-sum": small("xpos+xl+shaw+log_scale+stepped_scale"),
     "window-wider-than-a-tile": rp.Window(11) + rp.Shaw(2),
     "for-the-kernel": small("inkling+shaw+log_scale+pope+sink"),

@@ -17,8 +17,10 @@ def row_by_row(counts: Int[Array, "#b n"], width: int, prefix: int) -> Int[Array
 
 def of(side: Side, width: int, prefix: int) -> tuple[Any, Bool[Array, "#b n"]]:
     """Returns the cells [#b, n, axes], which are 0 in the prefix, and which tokens are in that."""
-    in_prefix = (side.counts >= 0) & (side.counts < prefix)
-    if len(side.positions.shape) == 2:
+    is_counted = len(side.positions.shape) == 2
+    counts = side.positions if is_counted else side.counts
+    in_prefix = (counts >= 0) & (counts < prefix)
+    if is_counted:
         return row_by_row(side.positions, width, prefix), in_prefix
     return jax.tree.map(lambda x: jnp.where(in_prefix[..., None], 0, x), side.positions), in_prefix
 

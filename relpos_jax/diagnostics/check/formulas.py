@@ -368,9 +368,9 @@ def attention(
     pairs = Pairs(
         q * factor, offset, edges, u, zeros, +zeros, k, (i, j), counts, inputs, real, factor, causal
     )
-    for part, weights in every:
+    for part, own in every:
         assert part.name in FORMULAS, f"Write the formula of {part.name!r} in {__file__}."
-        FORMULAS[part.name](pairs, part, weights)
+        FORMULAS[part.name](pairs, part, own)
     biased = pairs.q + pairs.u
     content = np.einsum("bihd,bjhd->bijh", pairs.rotate(biased, i), pairs.rotate(k, j))
     if pairs.far:

@@ -150,7 +150,7 @@ def _positions(model: Model, name: str) -> dict[str, Any]:
         {type(x): x for x in arch.position.for_layer(i).parts} for i in range(arch.num_layers)
     ]
     first: dict[type, Any] = {kind: x for layer in layers[::-1] for kind, x in layer.items()}
-    ropes = {Window in layer: layer[RoPE] for layer in layers if RoPE in layer}
+    ropes: dict[bool, Any] = {Window in layer: layer[RoPE] for layer in layers if RoPE in layer}
     rope, local = (ropes.get(slides, first.get(RoPE, RoPE())) for slides in (False, True))
     window = first[Window].size if Window in first else None
     bias = first.get(T5Bias, T5Bias())
