@@ -2,7 +2,7 @@
 
 The old embedding fades to nothing over the first steps. The result is the same under any shift of
 all tokens, and reads inputs of any length, each layer through a window. To fine-tune on your own
-text, with a paragraph or a document on each line, add
+documents, add
 
     --config.data.corpus=files --config.data.train=text.txt
 """

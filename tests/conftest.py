@@ -46,6 +46,14 @@ def data_dir():
     return Path(folder)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def keep_the_tests_corpora_out_of_the_users_cache(tmp_path_factory):
+    # The hub's models stay where they are.
+    usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+    os.environ.setdefault("HF_HOME", str(usual / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def restore_the_table_of_schemes_and_withdraw_consent():
     from relpos_jax.runs import code

@@ -61,6 +61,8 @@ def defaults() -> ConfigDict:
         optimizer.warmup_steps: The rate rises linearly to its peak over these steps.
         optimizer.weight_decay: Decoupled, and scaled by the rate. It applies to matrices and
             position tables, T5's included, and to no bias or norm. `adam` refuses it.
+        optimizer.position_weight_decay: Another decay for the parameters of the position scheme.
+        optimizer.position_rate_factor: Multiplies the learning rate of those parameters.
         optimizer.clip_norm: The largest global norm of the gradient. 0 does not clip.
         optimizer.beta1: Adam's decay for the first moment.
         optimizer.beta2: Adam's decay for the second moment.
@@ -95,6 +97,8 @@ def defaults() -> ConfigDict:
             "schedule": "inverse_sqrt",
             "warmup_steps": 100,
             "weight_decay": 0.0,
+            "position_weight_decay": FieldReference(None, field_type=float),
+            "position_rate_factor": 1.0,
             "clip_norm": 0.0,
             "beta1": 0.9,
             "beta2": 0.98,

@@ -47,6 +47,11 @@ def read_by(config: ConfigDict) -> dict[str, Any]:
     """Returns all fields by dotted name, but the options of schemes that the config doesn't use."""
     values = with_tuples(config.to_dict())
     used = {"scheme", "decoder_scheme", *names_in(values["position"])}
+    if (
+        values.get("pretrained", {}).get("model")
+        and values["position"]["rope"] != default_options()["rope"]
+    ):
+        used.add("rope")  # Its options change the imported model's own.
     position = {name: x for name, x in values["position"].items() if name in used}
     return flatten(values | {"position": position})
 

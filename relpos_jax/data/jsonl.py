@@ -98,15 +98,19 @@ def _objects(
     path: epath.PathLike, encoding: str, *, option: str, nfc: bool
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(text.read_lines(path, encoding, option=option, nfc=nfc), 1):
-        if not line.strip():
-            continue
-        place, remedy = f"{path}, line {number}", "Put one JSON object on each line."
-        try:
-            # Not strict, so that a stray control character stays in its string.
-            fields = json.loads(line, strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = str(error).replace(": line 1 column", " at column").partition(" (char")[0]
-            raise InputError(f"{place}: this is not JSON ({cause}). {remedy}") from None
-        if not isinstance(fields, dict):
-            raise InputError(f"{place}: this is a {type(fields).__name__}. {remedy}")
-        yield number, fields
+        if line.strip():
+            yield number, parse(line, f"{path}, line {number}")
+
+
+def parse(line: str, place: str) -> dict[str, Any]:
+    """Returns the object on one line."""
+    remedy = "Put one JSON object on each line."
+    try:
+        # Not strict, so that a stray control character stays in its string.
+        fields = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace(": line 1 column", " at column").partition(" (char")[0]
+        raise InputError(f"{place}: this is not JSON ({cause}). {remedy}") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"{place}: this is a {type(fields).__name__}. {remedy}")
+    return fields

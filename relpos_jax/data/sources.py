@@ -89,5 +89,11 @@ DATA_SETS: dict[str, DataSet | Archive] = {
     "blimp": DataSet(
         "https://raw.githubusercontent.com/alexwarstadt/blimp/3e56b06/data", _registry("blimp")
     ),
+    "books": DataSet(
+        "https://raw.githubusercontent.com/dbamman/litbank/3e50db0/original", _registry("books")
+    ),
+    "jsb": DataSet(
+        "https://raw.githubusercontent.com/czhuang/JSB-Chorales-dataset/9a7f733", _registry("jsb")
+    ),
 }
 """Where each named data set comes from, by the name of its folder."""

@@ -47,6 +47,11 @@ class Words:
     def load(cls, path: epath.Path) -> "Words":
         return versioned.read(path, lambda stored: cls(stored["words"]))
 
+    @property
+    def unknown(self) -> int | None:
+        """None for a list that was given whole, without `<unk>`."""
+        return self._ids.get(_UNKNOWN_WORD)
+
     def __len__(self) -> int:
         return len(self.words)
 

@@ -38,6 +38,7 @@ class Architecture:
         features, mlp_features: The widths of the model and of its feed-forward layers.
         num_heads: Heads of the queries.
         num_kv_heads: Heads of the keys and values, if groups of query heads share them.
+        head_features: The width of a head, if it is not features / num_heads.
         num_layers: In each stack.
         activation: `relu`, `silu`, `tanh`, `exact_gelu`, or `gelu`, which is its tanh
             approximation.
@@ -52,6 +53,8 @@ class Architecture:
         gated_mlp: True for a feed-forward layer whose activation gates a second projection.
         biases: False for projections without biases.
         tied: False for logits with a table of their own, and not that of the inputs.
+        query_key_norm: True for a norm of each head's query and key, before any rotation.
+        scale_embedding: False for token embeddings that are not multiplied by sqrt(features).
 
     Llama has `rms_norm`, `gated_mlp` and `activation="silu"`, and neither `biases` nor `tied`.
 
@@ -68,6 +71,7 @@ class Architecture:
     features: int = 512
     num_heads: int = 8
     num_kv_heads: int | None = None
+    head_features: int | None = None
     num_layers: int = 6
     mlp_features: int = 2048
     activation: str = "relu"
@@ -81,6 +85,8 @@ class Architecture:
     gated_mlp: bool = False
     biases: bool = True
     tied: bool = True
+    query_key_norm: bool = False
+    scale_embedding: bool = True
 
     def __post_init__(self) -> None:
         _check_scheme("position", self.position)
@@ -96,8 +102,10 @@ class Architecture:
                 )
         if not isinstance(self.conventions, Conventions):
             raise InputError(f"conventions is {self.conventions!r}; give sizes by keyword.")
-        if not self.conventions.head_dim:
+        if self.head_features is None:
             positioning.head_dim("features", self.features, self.num_heads)
+        else:
+            checks.integer("head_features", self.head_features, 1)
         positioning.kv_heads(self.num_heads, self.num_kv_heads)
         checks.choice("activation", self.activation, ACTIVATIONS)
         checks.choice("norm", self.norm, ("pre", "post"))
@@ -105,6 +113,7 @@ class Architecture:
         checks.rate("attention_dropout", self.attention_dropout)
         checks.choice("dtype", self.dtype, ("float32", "bfloat16"))
         checks.flags(self, "remat", "rms_norm", "gated_mlp", "biases", "tied")
+        checks.flags(self, "query_key_norm", "scale_embedding")
         checks.choice("implementation", self.implementation, IMPLEMENTATIONS)
 
     @property
@@ -113,7 +122,7 @@ class Architecture:
 
     @property
     def head_dim(self) -> int:
-        return self.conventions.head_dim or self.features // self.num_heads
+        return self.head_features or self.features // self.num_heads
 
     @property
     def attention_scale(self) -> float:

@@ -95,7 +95,7 @@ class Attention(nn.Module):
         self.value = dense(arch, arch.kv_heads, arch.head_dim, bias=conventions.qkv_bias)
         self.out = dense(arch, arch.features, num_axes=2, bias=conventions.out_bias)
         self.query_norm, self.key_norm = (
-            norm(arch) if conventions.query_key_norm else jnp.asarray for _ in range(2)
+            norm(arch) if arch.query_key_norm else jnp.asarray for _ in range(2)
         )
 
     def project(self, x: Hidden) -> tuple[jax.Array, jax.Array]:

@@ -17,15 +17,12 @@ class Conventions:
         sublayer_norms: Further norms of the outputs of self-attention and the feed-forward layer.
         qkv_bias, out_bias: Whether the projections before attention, and the one after it, have a
             bias. None follows the architecture's `biases`.
-        head_dim: The width of a head, if it is not features / num_heads.
         scale_attention: Whether the products of queries and keys are divided by sqrt(head_dim).
         scaled_terms: They are also divided by the root of this, as in DeBERTa and Gemma.
-        query_key_norm: A norm of each head's query and key, before any rotation.
         parallel_mlp: Whether the feed-forward layer reads the layer's input, and not attention's
             output.
         convolution_width, convolution_activation: Of a convolution that runs beside the first
             layer, as in DeBERTa-v2. A width of 0 means none.
-        scale_embedding: Whether token embeddings are multiplied by sqrt(features).
         embedding_features: The width of the token table, if it is projected to `features` and back.
         token_types: The rows of a table for `Tokens.type_ids`, as in BERT.
         input_convolution: The width and the groups of a convolution that is added to an encoder's
@@ -38,8 +35,8 @@ class Conventions:
         logit_cap: If given, each logit becomes cap * tanh(logit / cap).
 
     >>> from relpos_jax import RoPE, models
-    >>> models.Architecture(100, RoPE(), Conventions(head_dim=128), features=256).head_dim
-    128
+    >>> models.Architecture(100, RoPE(), Conventions(scale_attention=False)).attention_scale
+    1.0
     """
 
     # In a layer.
@@ -50,16 +47,13 @@ class Conventions:
     sublayer_norms: bool = False
     qkv_bias: bool | None = None
     out_bias: bool | None = None
-    head_dim: int | None = None
     scale_attention: bool = True
     scaled_terms: int = 1
-    query_key_norm: bool = False
     parallel_mlp: bool = False
     convolution_width: int = 0
     convolution_activation: str = "tanh"
 
     # At the input.
-    scale_embedding: bool = True
     embedding_features: int | None = None
     token_types: int = 0
     input_convolution: tuple[int, int] | None = None
@@ -77,9 +71,8 @@ class Conventions:
         checks.integer("token_types", self.token_types, 0)
         checks.integer("scaled_terms", self.scaled_terms, 1)
         checks.integer("convolution_width", self.convolution_width, 0)
-        for name in ("head_dim", "embedding_features"):
-            if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), 1)
+        if self.embedding_features is not None:
+            checks.integer("embedding_features", self.embedding_features, 1)
         if (sizes := self.input_convolution) is not None:
             if not isinstance(sizes, tuple | list) or len(sizes) != 2:
                 raise InputError(f"input_convolution is {sizes!r}; give a pair (width, groups).")

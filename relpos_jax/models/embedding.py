@@ -52,7 +52,7 @@ class Embedding(nn.Module):
             "use the model's own vocabulary, or raise vocab_size",
         )
         x = checks.rows("ids", self.table, tokens.ids, remedy)
-        if conventions.scale_embedding:
+        if self.arch.scale_embedding:
             x = x * self.arch.features**0.5
         if conventions.embedding_features:
             x = self.project_in(x)

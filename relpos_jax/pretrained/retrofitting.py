@@ -64,15 +64,15 @@ def with_scheme(model: Model, scheme: Scheme) -> Model:
 
 def faded(model: Model) -> Model:
     """Returns the model as it is with a gate of zero. It reads no table, so none limits it."""
-    return _without(model, lambda part: part.is_absolute(model.arch.features))
+    return without(model, lambda part: part.is_absolute(model.arch.features))
 
 
 def settled(model: Model) -> Model:
     """Drops what moves positions in training alone, and so frees the rows that it kept spare."""
-    return _without(model, lambda part: not part.stands_alone and not _moves_in_evaluation(part))
+    return without(model, lambda part: not part.stands_alone and not _moves_in_evaluation(part))
 
 
-def _without(model: Model, unwanted: Callable[[Scheme], bool]) -> Model:
+def without(model: Model, unwanted: Callable[[Scheme], bool]) -> Model:
     position = model.arch.position.select(lambda part: not unwanted(part))
     if not any(part.stands_alone for part in position.parts):
         position = NoPE()

@@ -10,12 +10,12 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import schemes
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Architecture, Decoder
 from relpos_jax.models.architecture import ADJUSTABLE
-from relpos_jax.pretrained import description, retrofitting
+from relpos_jax.pretrained import description, retrofitting, vocabularies
+from relpos_jax.pretrained.extension import extend
 from relpos_jax.pretrained.model import Model, param_shapes
-from relpos_jax.pretrained.tokenizer import load_learned
 from relpos_jax.runs import code, finished
 from relpos_jax.storage import trees
 
@@ -23,12 +23,29 @@ ORIGINAL = "pretrained"
 """The folder in which a run describes the model that it started from."""
 
 
+def changes(original: Model, config: Mapping[str, Any]) -> tuple[Model, schemes.Scheme]:
+    """Returns the original with its own schemes dropped or changed, and the scheme to add to it."""
+    model, added = original, schemes.from_config(config["position"])
+    own = sorted({part.name for part in model.arch.position.parts})
+    if dropped := config["pretrained"]["drop"]:
+        checks.choice("pretrained.drop", dropped, own)
+        model = retrofitting.without(model, lambda part: part.name == dropped)
+    usual = schemes.default_options()["rope"]
+    given = config["position"].get("rope", {}).items()
+    given = {name: tuple(x) if isinstance(x, list) else x for name, x in given}  # JSON has lists.
+    options = {name: x for name, x in given.items() if x != usual[name]}
+    adds_rope = any(part.name == "rope" for part in added.parts)
+    if options and (not adds_rope or ("rope" in own and dropped != "rope")):
+        return extend(model, **options), added.select(lambda part: part.name != "rope")
+    return model, added
+
+
 def in_training(original: Model, config: Mapping[str, Any]) -> Model:
     if config["position"].get("decoder_scheme"):
         raise InputError(
             "position.decoder_scheme cannot be added to a trained model; leave it out."
         )
-    model = retrofitting.with_scheme(original, schemes.from_config(config["position"]))
+    model = retrofitting.with_scheme(*changes(original, config))
     adjusted = {name: config["model"][name] for name in ADJUSTABLE}
     return model.replace(arch=dataclasses.replace(model.arch, **adjusted))
 
@@ -51,7 +68,7 @@ def load_run(folder: epath.Path) -> Model:
         trained = in_training(description.read(folder / ORIGINAL), config)
         model, shapes = in_use(trained, config), param_shapes("causal", trained.arch)
     else:
-        tokenizer = load_learned(folder, config["data"]["vocab_kind"])
+        tokenizer = vocabularies.load(folder)
         scheme = schemes.from_config(config["position"])
         arch = Architecture(tokenizer.vocab_size, scheme, **config["model"])
         model, shapes = Model({}, "causal", arch, tokenizer), param_shapes("causal", arch)

@@ -1,7 +1,10 @@
 """Text to ids and back, with a published vocabulary or with one that a run has learned."""
 
 import dataclasses
+import itertools
+import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tokenizers
 from etils import epath
@@ -11,6 +14,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.storage import atomic
 
 END_OF_LINE = "<eos>"
+_LINE_BREAK = re.compile(r"[^\S\n]*\n[^\S\n]*")
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,6 +110,8 @@ class Tokenizer:
     mask: int | None = None
     unknown: int | None = None
     decoder_start: int | None = None
+    by_line: bool = False
+    """Whether a line break, with the white space around it, is `eos`, as it was in training."""
     template: str = "text | text"
     """What `frame` makes of a text, and after the bar, what it appends for the second of a pair."""
     second_type: int = 0
@@ -124,7 +130,7 @@ class Tokenizer:
         """Returns each text's ids, with no special token added, and never cut or padded."""
         if isinstance(texts, str):
             raise InputError("texts is one string; give a list of them.")
-        encoded = self.codec.encode(texts)
+        encoded = self._encode_lines(texts) if self.by_line else self.codec.encode(texts)
         if (largest := max(map(max, filter(None, encoded)), default=0)) >= self.vocab_size:
             raise InputError(
                 f"The text has the token {self.decode([largest])!r}, with id {largest}, but the "
@@ -149,7 +155,13 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of these ids, with any special tokens."""
-        return self.codec.decode(list(map(int, ids)))
+        runs = itertools.groupby(map(int, ids), lambda i: self.by_line and i == self.eos)
+        return "".join("\n" * len([*x]) if ends else self.codec.decode([*x]) for ends, x in runs)
+
+    def _encode_lines(self, texts: Sequence[str]) -> list[list[Any]]:
+        split = list(map(_LINE_BREAK.split, texts))
+        lines = iter(self.codec.encode(list(itertools.chain.from_iterable(split))))
+        return [[i for _ in text for i in (*next(lines), self.eos)][:-1] for text in split]
 
     def _fill(self, template: str, ids: list[int]) -> list[int]:
         return [i for x in template.split() for i in (ids if x == "text" else [getattr(self, x)])]
@@ -157,14 +169,8 @@ class Tokenizer:
 
 def learned(codec: WordCodec | PieceCodec) -> Tokenizer:
     """Returns the tokenizer of a vocabulary that a run has learned from its text."""
+    end, unknown = vocabulary.EOS, vocabulary.UNKNOWN
     if isinstance(codec, WordCodec):
-        end, unknown = codec.table.encode([END_OF_LINE])[0], words.UNKNOWN
-    else:
-        end, unknown = vocabulary.EOS, vocabulary.UNKNOWN
+        end, unknown = codec.table.encode([END_OF_LINE])[0], codec.table.unknown  # type: ignore[assignment]
     # In training, what comes before a line is the end of another.
-    return Tokenizer(codec, len(codec.table), bos=end, eos=end, unknown=unknown)
-
-
-def load_learned(folder: epath.Path, vocab_kind: str) -> Tokenizer:
-    kind = WordCodec if vocab_kind == "word" else PieceCodec
-    return learned(kind.load(folder / kind.file))
+    return Tokenizer(codec, len(codec.table), bos=end, eos=end, unknown=unknown, by_line=True)

@@ -20,6 +20,9 @@ def default_options() -> dict[str, Any]:
 
     Fields:
         pretrained.model: A model to start from: whatever `pretrained.load` takes.
+        pretrained.drop: The name of a scheme to take out of the model, such as `rope`. To change
+            its RoPE instead, set options of `position.rope`; those left at their defaults stay the
+            model's own.
         pretrained.train: `all`, or `new` for the added scheme's parameters alone. The rest then
             stay the same, bit for bit.
         pretrained.new_rate_factor: Multiplies the learning rate of the added parameters. They start
@@ -29,7 +32,8 @@ def default_options() -> dict[str, Any]:
         pretrained.fade_power: The gate is `(1 - step / fade_steps) ** fade_power`. Above 1, more of
             the fade is spent near 0.
     """
-    return {"model": "", "train": "all", "new_rate_factor": 1.0, "fade_steps": 0, "fade_power": 1.0}
+    fade = {"fade_steps": 0, "fade_power": 1.0}
+    return {"model": "", "drop": "", "train": "all", "new_rate_factor": 1.0, **fade}
 
 
 class Tuning:
@@ -90,7 +94,7 @@ class Tuning:
     def starting_params(self) -> Any:
         """Returns the original's weights, and zeros for those of the added scheme."""
         original, self._loaded = self._loaded or load(self._options.model), None
-        return retrofitting.retrofit(original, self._added).params
+        return retrofitting.retrofit(*runs.changes(original, self._config.to_dict())).params
 
     def rate(self, name: str) -> float:
         """Returns the factor on the learning rate of the parameter with this path; 0 freezes it."""
@@ -117,7 +121,7 @@ class Tuning:
 
     @functools.cached_property
     def _added(self) -> schemes.Scheme:
-        return schemes.from_config(self._config.position.to_dict())
+        return runs.changes(self._original, self._config.to_dict())[1]
 
     @functools.cached_property
     def _original(self) -> Model:

@@ -21,6 +21,15 @@ _ADDED_BY_RELEASE_2: Values = {
         "evaluation": {"stop_at_error": False},
     },
 }
+_ADDED_SINCE: Values = {
+    "model": {"head_features": None, "query_key_norm": False, "scale_embedding": True},
+    "optimizer": {"position_weight_decay": None, "position_rate_factor": 1.0},
+}
+_RUNNING_TEXT: Values = {
+    "data": {"text_column": "", "by_line": True, "held_out_bytes": 0, "tokenizer": ""}
+    | {"attend_across": True},
+    "evaluation": {"stretch_length": 0, "stretches": 64},
+}
 # Release 1 lacked these too, and release 2 had None for them.
 _MODEL_FLAGS: Values = {"biases": True, "gated_mlp": False, "rms_norm": False, "tied": True}
 _ADDED_OPTIONS: Values = {
@@ -66,9 +75,15 @@ STEPS = (v1_to_v2,)
 
 
 def _config(record: Values, data: Values) -> Values:
-    shared = {"model": {}, "train": _ADDED_BY_RELEASE_2["train"]}
+    shared = {**_ADDED_SINCE, "train": _ADDED_BY_RELEASE_2["train"]}
     record = _filled(record, shared | _ADDED_BY_RELEASE_2.get(record["task"], {}))
     record = _filled(record, {"vocabulary_sha256": {}, "scores": []})
+    if "segment_length" in record.get("data", {}):
+        record = _filled(record, _RUNNING_TEXT)
+    if "fade_steps" in record.get("pretrained", {}):
+        record = _filled(record, {"pretrained": {"drop": ""}})
+        if "rope" not in re.findall(r"\w+", record["position"]["scheme"]):  # Its options were idle.
+            record["position"] = {k: x for k, x in record["position"].items() if k != "rope"}
     record["model"] |= {k: x for k, x in _MODEL_FLAGS.items() if record["model"].get(k) is None}
     if record["model"]["implementation"] == "pallas_gpu":
         record["model"]["implementation"] = "auto"
@@ -130,11 +145,14 @@ def _description(model: Values) -> Values:
     added |= {"norm_from_zero": False, "sublayer_norms": False, "input_convolution": None}
     conventions = added | arch["conventions"]
     flags = {name: conventions.pop(name) for name in _MODEL_FLAGS}
+    flags |= {name: conventions.pop(name, False) for name in ("query_key_norm", "scale_embedding")}
+    flags["head_features"] = conventions.pop("head_dim", None)
+    by_line = model["tokenizer"]["codec"] != "tokenizer.json"
     return model | {
         "architecture": arch | flags | {"position": position, "conventions": conventions},
         "scheme_modules": _own_schemes(model, position),
         "train_length": model.get("train_length"),
-        "tokenizer": {"ends": [], "chat_template": None} | model["tokenizer"],
+        "tokenizer": {"ends": [], "chat_template": None, "by_line": by_line} | model["tokenizer"],
     }
 
 

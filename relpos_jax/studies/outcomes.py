@@ -143,6 +143,9 @@ def metric(arms: list[Arm], wanted: str | None) -> str:
     first = next(run for arm in arms for run in arm.finished)
     stored = first.compared_by
     name = wanted or (stored["metric"] if stored else first.task.main_metric(names))
+    sizes = ({*arm.values("tokens"), *arm.values("vocab_size")} for arm in arms if arm.finished)
+    if not wanted and "bits_per_byte" in names and len(set(map(frozenset, sizes))) > 1:
+        return "bits_per_byte"  # Perplexities compare only under one vocabulary.
     if name in names:
         return name
     raise InputError(f"Set --metric to one of the runs' numbers: {', '.join(sorted(names))}.")

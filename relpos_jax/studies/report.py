@@ -16,7 +16,7 @@ from relpos_jax.metrics import intervals
 from relpos_jax.metrics import translation as scores
 from relpos_jax.metrics.intervals import Estimate
 from relpos_jax.metrics.tables import markdown, plain
-from relpos_jax.studies import drawing, figures, lengths, origins, outcomes, ranks
+from relpos_jax.studies import drawing, figures, lengths, origins, outcomes, positions, ranks
 from relpos_jax.studies.outcomes import Arm, Outcome
 from relpos_jax.studies.rescoring import Scores
 from relpos_jax.sweeps.plan import Sweep
@@ -72,7 +72,7 @@ def write(
             printed += [f"{sweep.name} {group}".strip(), table, *warned]
             parts += [f"## {plain(group)}" if group else "", table]
             parts += [f"**{plain(sentence)}**" for sentence in warned]
-            for title, by_length in lengths.tables(arms).items():
+            for title, by_length in (lengths.tables(arms) | positions.tables(arms)).items():
                 printed += [title, markdown(by_length)]
                 parts += [f"**{plain(title)}**", markdown(by_length)]
             if translates:
@@ -98,7 +98,8 @@ def _table(arms: list[Arm], metric: str, bootstrap: bool) -> str:
 
     def show(estimate: Estimate, name: str, sign: str = "") -> str:
         # One precision to a column.
-        digits = 4 if all(abs(x) <= 1 for arm in arms for x in arm.values(name)) else 2
+        is_small = all(abs(x) <= 1 for arm in arms for x in arm.values(name))
+        digits = 4 if is_small or name.endswith("bits_per_byte") else 2
         margin = "" if estimate.margin is None else f" ± {estimate.margin:.{digits}f}"
         return f"{estimate.mean:{sign}.{digits}f}{margin}"
 
@@ -119,6 +120,7 @@ def _table(arms: list[Arm], metric: str, bootstrap: bool) -> str:
             "seeds": f"{len(values)} of {len(arm.runs)}",
             "seen_accuracy": mean(arm, "seen_accuracy"),
             "flagged": ", ".join(flagged),
+            "bits_per_byte": mean(arm, "bits_per_byte"),
             metric: mean(arm, metric),
             "difference": show(gap, metric, "+") if gap else "",
             "verdict": _verdict(gap) if gap else "",
@@ -168,6 +170,7 @@ def _figures(arms: list[Arm], metric: str, translates: bool) -> dict[str, Figure
     return {
         "scores": figures.scores(arms, metric),
         "bleu_by_length": figures.bleu_by_length(arms) if translates else None,
+        "loss_by_position": positions.figure(arms),
         "learning_curves": figures.curves(arms),
         "learned_tables": figures.tables(arms),
     }

@@ -96,9 +96,9 @@ class Loop:
         self.state = self.placement.place(tree["state"])
         self.carry = self.placement.split(tree["carry"], self.train.accumulate)
 
-    def run(self) -> None:
+    def run(self, callback: Callable[[dict[str, Any]], object] | None = None) -> None:
         """Trains up to `train.steps`. On SIGINT or SIGTERM, saves and then raises to exit."""
-        start = self.progress.step
+        start, self._callback = self.progress.step, callback
         with signals.deferred() as received, contextlib.ExitStack() as stack:
             hosts.on_first(self._open_logs, stack)
             batches = _prefetch(self._batches(start).__next__)
@@ -198,6 +198,8 @@ class Loop:
     def _log(self, row: dict[str, Any]) -> None:
         self.checkpoints.writer.check()
         self._logs.write(row)
+        if self._callback:
+            self._callback(row)
 
     def _store(self, tree: Any, valid_loss: float | None) -> None:
         self._logs.upload()  # No checkpoint may be ahead of the logs.

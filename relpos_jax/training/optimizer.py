@@ -1,5 +1,7 @@
 """Learning-rate schedules and optimisers, from `config.optimizer`."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -61,16 +63,25 @@ def optimizer(config: ConfigDict) -> optax.GradientTransformation:
         ),
     }
     checks.choice("optimizer.name", options.name, directions)
-    if options.name == "adam" and options.weight_decay:
-        raise InputError(
-            f"optimizer.weight_decay is {options.weight_decay}, but adam has none. Use adamw."
-        )
+    checks.above("optimizer.position_rate_factor", options.position_rate_factor, 0)
+    own = options.position_weight_decay
+    own = options.weight_decay if own is None else own
+    if not 0 <= own < math.inf:
+        raise InputError(f"optimizer.position_weight_decay must be at least 0, but is {own}.")
+    if options.name == "adam" and (decay := options.weight_decay or own):
+        raise InputError(f"The weight decay is {decay}, but adam has none. Use adamw.")
+
+    def decayed(path: jax.tree_util.KeyPath, update: jax.Array, x: jax.Array) -> jax.Array:
+        is_of_scheme = bool({"position", "absolute"} & {*trees.name(path).split("/")})
+        if (decay := own if is_of_scheme else options.weight_decay) and _decays(path, x):
+            update = update + decay * x
+        return update * options.position_rate_factor if is_of_scheme else update
+
     return optax.chain(
         optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity(),
         directions[options.name],
-        optax.add_decayed_weights(
-            options.weight_decay, lambda x: jax.tree.map_with_path(_decays, x)
-        ),
+        # The mask, though full, is part of the state that checkpoints store.
+        optax.masked(optax.stateless(functools.partial(jax.tree.map_with_path, decayed)), True),
         optax.scale_by_learning_rate(schedule(config)),
     )
 

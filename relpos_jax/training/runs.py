@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -55,12 +55,17 @@ class Run:
 
 
 def train(
-    config: ConfigDict, workdir: epath.PathLike, *, devices: Sequence[jax.Device] | None = None
+    config: ConfigDict,
+    workdir: epath.PathLike,
+    *,
+    devices: Sequence[jax.Device] | None = None,
+    callback: Callable[[dict[str, Any]], object] | None = None,
 ) -> Run:
     """Trains in `workdir`, resuming if it can, then scores the test data and returns the run.
 
     A run that has already finished is only opened. `devices` defaults to all of them. After
-    `jax.distributed.initialize`, every process must make the same call.
+    `jax.distributed.initialize`, every process must make the same call. The first one passes each
+    new row of metrics.jsonl to `callback`, which may be any tracker's, such as `wandb.log`.
     """
     _check_hosts(config)
     check_config(config)
@@ -79,7 +84,7 @@ def train(
             hosts.on_first(resuming.reopen, folder, task, loop.progress.step)
             used, size = parallel.placement.devices, f"{loop.parameter_count:,}"
             logger.info("Training %s parameters on %d x %s.", size, len(used), used[0].device_kind)
-            loop.run()
+            loop.run(callback)
             return _finish(loop)
         except OSError as error:
             if not paths.is_full(error):

@@ -20,7 +20,7 @@ from relpos_jax.training import hosts, workspace
 
 logger = logging.getLogger(__name__)
 
-_SHARED = ("task", "data.vocab_kind", "data.tree_clip", "pretrained.model")
+_SHARED = ("task", "data.vocab_kind", "data.tokenizer", "data.tree_clip", "pretrained.model")
 
 
 def borrow_vocabulary(task: Task) -> None:

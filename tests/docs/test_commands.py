@@ -12,6 +12,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from relpos_jax.data import text
@@ -106,6 +108,10 @@ def template(data_dir, tmp_path_factory):
             copy_start(file, folder / "data" / str(file.relative_to(data_dir)).removesuffix(".gz"))
     for name, source in USERS_FILES.items():
         copy_start(data_dir / source, folder / name)
+    (folder / "shards").mkdir()
+    for part in ("book", "sentences"):
+        lines = text.read_lines(folder / f"{part}.txt")
+        pq.write_table(pa.table({"text": lines}), folder / f"shards/{part}.parquet")
     (folder / "tests").symlink_to(ROOT / "tests")  # for the shell to expand patterns in
     shutil.copytree(ROOT / "docs", folder / "docs")
     (folder / ".venv/bin").mkdir(parents=True)

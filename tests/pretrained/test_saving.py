@@ -23,14 +23,14 @@ from tests.pretrained import hub, tiny
 IDS = np.random.default_rng(0).integers(3, 10, (1, 24))
 TEXTS = ["the cat sat", "  two\tblanks \n and é, which is new", "", "tattat  hatat"]
 LLAMA = dict(rms_norm=True, gated_mlp=True, biases=False, activation="silu")
-NORMED = Conventions(query_key_norm=True, head_dim=12)
+NORMED = dict(query_key_norm=True, head_features=12)
 YARN = dict(scaling="yarn", factor=4, train_length=8)
 # As runs have them: the embedding is scaled, and the table is tied unless it says otherwise.
 TRAINED = {
     "llama": (rp.RoPE(), LLAMA),
     "llama, untied and NTK": (rp.RoPE(scaling="ntk", factor=3), LLAMA | dict(tied=False)),
     "llama, with Crowding": (rp.RoPE(proportion=0.5) + rp.Crowding(4), LLAMA),
-    "qwen3": (rp.RoPE(50, True, **YARN), LLAMA | dict(conventions=NORMED, num_kv_heads=1)),
+    "qwen3": (rp.RoPE(50, True, **YARN), LLAMA | NORMED | dict(num_kv_heads=1)),
     "mistral": (rp.Window(5) + rp.RoPE(), LLAMA),
     "smollm3": (rp.NoPE(), LLAMA),
     "smollm3, windows": (rp.PerLayer([rp.RoPE() + rp.Window(5), rp.RoPE()]), LLAMA),

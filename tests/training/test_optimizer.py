@@ -94,3 +94,16 @@ def test_no_bias_and_no_norm_decays():
         "xl/projection",
     }
     assert kept == {"bias", "scale", "content_bias", "position_bias"}
+
+
+def test_a_schemes_parameters_have_their_own_rate_and_decay():
+    options = {"schedule": "constant", "warmup_steps": 0, "weight_decay": 0.5}
+    options |= {"position_weight_decay": "0.1", "position_rate_factor": 3.0}
+    rule = optimizer(configure({f"optimizer.{name}": x for name, x in options.items()}))
+    x = np.ones((2, 2), np.float32)
+    ones = {"kernel": x, "position": {"shaw": {"keys": x}}, "absolute": {"embedding": x}}
+    steps = {
+        name: x[0, 0] for name, x in flatten(rule.update(ones, rule.init(ones), ones)[0]).items()
+    }
+    own = dict.fromkeys(["position.shaw.keys", "absolute.embedding"], -0.15 * 1.1)
+    assert steps == pytest.approx({"kernel": -0.05 * 1.5, **own}, rel=1e-4)

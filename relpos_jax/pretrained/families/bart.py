@@ -17,7 +17,6 @@ def _architecture(config: Config) -> Architecture:
     )
     conventions = Conventions(
         norm_epsilon=1e-5,
-        scale_embedding=config.get("scale_embedding", False),
         embedding_norm=True,
         output_bias=True,
     )
@@ -31,6 +30,7 @@ def _architecture(config: Config) -> Architecture:
         mlp_features=config["encoder_ffn_dim"],
         activation=config.activation("activation_function", "gelu"),
         norm="post",
+        scale_embedding=config.get("scale_embedding", False),
         dropout=config.get("dropout", 0.1),
         attention_dropout=config.get("attention_dropout", 0.0),
     )

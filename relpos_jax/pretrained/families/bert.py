@@ -9,7 +9,6 @@ def _architecture(config: Config, unused_rows: int = 0) -> Architecture:
     config.require(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     conventions = Conventions(
         norm_epsilon=config.get("layer_norm_eps", 1e-12),
-        scale_embedding=False,
         token_types=config.get("type_vocab_size", 2),
         embedding_norm=True,
         output_transform=True,
@@ -25,6 +24,7 @@ def _architecture(config: Config, unused_rows: int = 0) -> Architecture:
         mlp_features=config.size("intermediate_size"),
         activation=config.activation("hidden_act", "gelu"),
         norm="post",
+        scale_embedding=False,
         dropout=config.get("hidden_dropout_prob", 0.1),
         attention_dropout=config.get("attention_probs_dropout_prob", 0.1),
     )

@@ -1,7 +1,6 @@
 """Gemma 2 (Riviere et al. 2024) and the text model of Gemma 3 (Kamath et al. 2025)."""
 
 import dataclasses
-from typing import Any
 
 from relpos_jax.models import Architecture
 from relpos_jax.pretrained.families import llama, rotation
@@ -9,7 +8,7 @@ from relpos_jax.pretrained.families.base import Config, layers
 from relpos_jax.schemes import Scheme, SoftCap
 
 
-def _architecture(config: Config, position: Scheme, **conventions: Any) -> Architecture:
+def _architecture(config: Config, position: Scheme) -> Architecture:
     config.require(use_bidirectional_attention=False)
     arch = llama.architecture(
         config,
@@ -17,14 +16,12 @@ def _architecture(config: Config, position: Scheme, **conventions: Any) -> Archi
         **llama.attention_biases(config),
         scale_attention=False,
         scaled_terms=config.size("query_pre_attn_scalar"),
-        scale_embedding=True,
         norm_from_zero=True,
         sublayer_norms=True,
         logit_cap=config.get("final_logit_softcapping"),
-        **conventions,
     )
     activation = config.activation("hidden_activation", "gelu_pytorch_tanh")
-    return dataclasses.replace(arch, activation=activation)
+    return dataclasses.replace(arch, activation=activation, scale_embedding=True)
 
 
 def _gemma2(config: Config) -> Architecture:
@@ -45,7 +42,7 @@ def _gemma3(config: Config) -> Architecture:
     position = llama.position(
         config, config["sliding_window"], lambda layer: (layer + 1) % period != 0, ropes=ropes
     )
-    return _architecture(config, position, query_key_norm=True)
+    return dataclasses.replace(_architecture(config, position), query_key_norm=True)
 
 
 _NORMS = {

@@ -10,7 +10,6 @@ def _architecture(config: Config) -> Architecture:
     conventions = Conventions(
         norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
         scale_attention=config.get("scale_attn_weights", True),
-        scale_embedding=False,
     )
     return Architecture(
         config.size("vocab_size"),
@@ -22,6 +21,7 @@ def _architecture(config: Config) -> Architecture:
         mlp_features=config.get("n_inner") or 4 * config["n_embd"],
         activation=config.activation("activation_function", "gelu_new"),
         norm="pre",
+        scale_embedding=False,
         dropout=config.get("resid_pdrop", 0.1),
         attention_dropout=config.get("attn_pdrop", 0.1),
     )

@@ -18,11 +18,7 @@ def architecture(
     return Architecture(
         config.size("vocab_size"),
         scheme,
-        Conventions(
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            head_dim=config.get("head_dim"),
-            **{"scale_embedding": False, **conventions},
-        ),
+        Conventions(norm_epsilon=config.get("rms_norm_eps", 1e-6), **conventions),
         features=config.size("hidden_size"),
         num_heads=config.size("num_attention_heads"),
         num_kv_heads=config.get("num_key_value_heads"),
@@ -32,6 +28,8 @@ def architecture(
         rms_norm=True,
         gated_mlp=True,
         biases=biases,
+        head_features=config.get("head_dim"),
+        scale_embedding=False,
         dropout=0.0,
         attention_dropout=config.get("attention_dropout") or 0.0,
     )
@@ -98,8 +96,8 @@ def _qwen2(config: Config) -> Architecture:
 
 
 def _qwen3(config: Config) -> Architecture:
-    scheme = _qwen_position(config)
-    return architecture(config, scheme, query_key_norm=True, **attention_biases(config))
+    arch = architecture(config, _qwen_position(config), **attention_biases(config))
+    return dataclasses.replace(arch, query_key_norm=True)
 
 
 def _smollm3(config: Config) -> Architecture:

@@ -21,7 +21,6 @@ def _architecture(config: Config) -> Architecture:
         norm_bias=config.get("norm_bias", False),
         first_norm=False,
         **llama.attention_biases(config),
-        scale_embedding=False,
         embedding_norm=True,
         output_transform=True,
         output_bias=config.get("decoder_bias", True),
@@ -37,6 +36,7 @@ def _architecture(config: Config) -> Architecture:
         activation=config.activation("hidden_activation", "gelu"),
         gated_mlp=True,
         biases=biases,
+        scale_embedding=False,
         dropout=config.get("embedding_dropout", 0.0),
         attention_dropout=config.get("attention_dropout", 0.0),
     )

@@ -13,7 +13,6 @@ def _neox(config: Config) -> Architecture:
         qkv_bias=config.get("attention_bias", True),
         out_bias=config.get("attention_bias", True),
         parallel_mlp=config.get("use_parallel_residual", True),
-        scale_embedding=False,
     )
     return Architecture(
         config.size("vocab_size"),
@@ -24,6 +23,7 @@ def _neox(config: Config) -> Architecture:
         num_layers=config.size("num_hidden_layers"),
         mlp_features=config.size("intermediate_size"),
         activation=config.activation("hidden_act", "gelu"),
+        scale_embedding=False,
         dropout=config.get("hidden_dropout", 0.0),
         attention_dropout=config.get("attention_dropout", 0.0),
     )
@@ -39,7 +39,6 @@ def _bloom(config: Config) -> Architecture:
 
     conventions = Conventions(
         norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
-        scale_embedding=False,
         embedding_norm=True,
     )
     return Architecture(
@@ -51,6 +50,7 @@ def _bloom(config: Config) -> Architecture:
         num_layers=size("num_hidden_layers", "n_layer"),
         mlp_features=4 * size("n_embed", "hidden_size"),
         activation="gelu",
+        scale_embedding=False,
         dropout=config.get("hidden_dropout", 0.0),
         attention_dropout=config.get("attention_dropout", 0.0),
     )

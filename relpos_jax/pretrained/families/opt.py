@@ -10,7 +10,6 @@ def _architecture(config: Config) -> Architecture:
     features, narrow = config.size("hidden_size"), config.get("word_embed_proj_dim")
     conventions = Conventions(
         norm_epsilon=1e-5,
-        scale_embedding=False,
         embedding_features=None if narrow == features else narrow,
     )
     return Architecture(
@@ -24,6 +23,7 @@ def _architecture(config: Config) -> Architecture:
         biases=config.get("enable_bias", True),
         activation=config.activation("activation_function", "relu"),
         norm="pre" if config.get("do_layer_norm_before", True) else "post",
+        scale_embedding=False,
         dropout=config.get("dropout", 0.1),
         attention_dropout=config.get("attention_dropout", 0.0),
     )

@@ -19,9 +19,7 @@ def _architecture(config: Config) -> Architecture:
     named = config.activation("dense_act_fn", "relu") if "dense_act_fn" in config else None
     conventions = Conventions(
         norm_epsilon=config.get("layer_norm_epsilon", 1e-6),
-        head_dim=config.size("d_kv"),
         scale_attention=False,
-        scale_embedding=False,
         scale_output=config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)),
     )
     position = T5Bias(
@@ -41,6 +39,8 @@ def _architecture(config: Config) -> Architecture:
         rms_norm=True,
         biases=False,
         gated_mlp=config.get("is_gated_act", mlp.startswith("gated")),
+        head_features=config.size("d_kv"),
+        scale_embedding=False,
         dropout=config.get("dropout_rate", 0.1),
         attention_dropout=config.get("dropout_rate", 0.1),
     )

@@ -88,7 +88,7 @@ def _meaning(arch: Architecture) -> dict[str, Any]:
 def _filled(arch: Architecture) -> dict[str, Any]:
     biases = {name: getattr(arch.conventions, name) for name in ("qkv_bias", "out_bias")}
     filled = {name: arch.biases if x is None else x for name, x in biases.items()}
-    return filled | {"head_dim": arch.head_dim, "num_kv_heads": arch.kv_heads}
+    return filled | {"head_features": arch.head_dim, "num_kv_heads": arch.kv_heads}
 
 
 def _config(name: str, model: Model) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def _sizes(arch: Architecture) -> dict[str, Any]:
         "do_layer_norm_before": arch.norm == "pre",
         "use_parallel_residual": conventions.parallel_mlp,
         "scale_attn_weights": conventions.scale_attention,
-        "scale_embedding": conventions.scale_embedding,
+        "scale_embedding": arch.scale_embedding,
         "word_embed_proj_dim": conventions.embedding_features,
         "type_vocab_size": conventions.token_types,
         "dropout dropout_rate resid_pdrop hidden_dropout hidden_dropout_prob": arch.dropout,

@@ -23,10 +23,10 @@ def folded(model: Model) -> Model:
         return model
     arch = retrofitting.settled(model).arch
     params = traverse_util.flatten_dict(model.params, sep="/")
-    if arch.conventions.scale_embedding:
+    if arch.scale_embedding:
         arch = dataclasses.replace(
             arch,
-            conventions=dataclasses.replace(arch.conventions, scale_embedding=False),
+            scale_embedding=False,
             tied=_scale_table(params, arch.features**0.5, arch.tied),
         )
     layers: list[Scheme] = []

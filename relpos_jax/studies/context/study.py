@@ -13,7 +13,6 @@ import tqdm
 
 from relpos_jax import pretrained
 from relpos_jax.errors import InputError, checks
-from relpos_jax.pretrained import loading
 from relpos_jax.pretrained.retrofitting import settled
 from relpos_jax.runs import software
 from relpos_jax.studies.context import methods, passkeys, texts
@@ -58,7 +57,8 @@ def measure(source: str, text: str | None, settings: Settings, scratch: Path) ->
     of_losses, of_keys = [], _passkey_cells(variants, settings)
     if text is not None:
         sizes = settings.samples, max(settings.lengths)
-        ids = texts.read(text, settings.encoding, model.tokenizer, loading.is_run(source), *sizes)
+        by_line = texts.is_read_by_line(source)
+        ids = texts.read(text, settings.encoding, model.tokenizer, by_line, *sizes)
         tokenizer = model.tokenizer  # Some give their end token a second job, as the unknown one.
         has_own = tokenizer.unknown not in (tokenizer.bos, tokenizer.eos)
         unknown = int(np.sum(ids == tokenizer.unknown)) if has_own else 0

@@ -1,12 +1,18 @@
 """A user's text as samples of one length, and as the windows of a sliding context."""
 
+import dataclasses
+
 import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
 
 from relpos_jax import pretrained
 from relpos_jax.data import text
 from relpos_jax.errors import InputError
+from relpos_jax.pretrained import loading
+from relpos_jax.runs import finished
 from relpos_jax.studies.context.reader import Job
-from relpos_jax.tasks.language_model.preparation import stream
+from relpos_jax.tasks.language_model import preparation
 
 # No text needs this many, and the rest of a large file is not worth encoding.
 _CHARACTERS_PER_TOKEN = 100
@@ -16,6 +22,11 @@ def opening(tokenizer: pretrained.Tokenizer) -> list[int]:
     """The start token, if the model's tokenizer puts one before every text."""
     has_start = tokenizer.template.startswith("bos") and tokenizer.bos is not None
     return [tokenizer.bos or 0] if has_start else []
+
+
+def is_read_by_line(source: epath.PathLike) -> bool:
+    record = finished.record(epath.Path(source).expanduser()) if loading.is_run(source) else {}
+    return "by_line" in record.get("data", {}) and preparation.by_line(ConfigDict(record["data"]))
 
 
 def read(
@@ -34,7 +45,8 @@ def read(
     needed = samples * (length + 1 - len(start))
     lines = text.read_lines(path, encoding, option="--encoding")
     whole = "\n".join(lines)[: _CHARACTERS_PER_TOKEN * needed]
-    ids = stream(tokenizer, whole.split("\n")) if by_line else tokenizer.encode([whole])[0]
+    tokenizer = dataclasses.replace(tokenizer, by_line=by_line or tokenizer.by_line)
+    ids = tokenizer.encode([f"{whole.strip(' ')}\n" if tokenizer.by_line else whole])[0]
     if len(ids) < needed:
         raise InputError(
             f"{path} has {len(ids):,} tokens, but {needed:,} are needed. Give a longer text, or "

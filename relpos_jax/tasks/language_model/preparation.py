@@ -1,104 +1,207 @@
-"""From a config to the text of each split, and from text to a stream of tokens."""
+"""From a config to each split's documents, and from those to tokens. Each is done only once."""
 
-import logging
-import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+import dataclasses
+import hashlib
+import itertools
+import tempfile
+from collections.abc import Collection, Iterator
 
 import numpy as np
+from etils import epath
 from ml_collections import ConfigDict
 
-from relpos_jax.data import downloads, text, vocabulary, words
+from relpos_jax.data import cache, documents
 from relpos_jax.data.corpora import SPLITS
-from relpos_jax.data.ragged import Ragged, chunks
+from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.ragged import Ragged
 from relpos_jax.errors import InputError
-from relpos_jax.pretrained.tokenizer import END_OF_LINE, PieceCodec, Tokenizer, WordCodec, learned
-from relpos_jax.tasks.language_model import wikitext
+from relpos_jax.pretrained import vocabularies
+from relpos_jax.pretrained.tokenizer import HubCodec, Tokenizer, WordCodec
+from relpos_jax.runs import examples, provenance
+from relpos_jax.tasks.language_model import named
 from relpos_jax.tasks.sources import Source
 
-logger = logging.getLogger(__name__)
-
-_HELD_OUT = 0.05
-# sentencepiece learns from the start of a line only, and a whole book may be one line.
-_LEARNING_CHARACTERS = 5000
 _RECURRING_LINES = 0.01
+_LEARNING_BYTES, _BYTES_PER_STEP, _EXAMPLES_PER_CALL = 2**24, 2**21, 256
 
 
-def learn_tokenizer(data: ConfigDict, lines: Sequence[str]) -> Tokenizer:
-    if data.vocab_kind == "word":
-        running = (word for line in lines for word in line.split())
-        table = words.Words.count(running, size=data.vocab_size, reserved=[END_OF_LINE])
-        return learned(WordCodec(table))
-    step = _LEARNING_CHARACTERS
-    parts = [line[i : i + step] for line in lines for i in range(0, len(line), step)]
-    pieces = vocabulary.Vocabulary.train(parts, data.vocab_size, data.vocab_kind)
-    return learned(PieceCodec(pieces))
+def by_line(data: ConfigDict) -> bool:
+    return data.by_line or data.corpus in named.BY_LINE
 
 
-def stream(tokenizer: Tokenizer, lines: Sequence[str]) -> np.ndarray:
-    """Returns the ids of all the lines, each followed by `eos`."""
-    if (end := tokenizer.eos) is None:
-        raise InputError("The model's tokenizer has no end-of-text token to end each line with.")
-    encoded = (tokenizer.encode([line.strip() for line in chunk]) for chunk in chunks(lines))
-    return Ragged.of([*ids, end] for chunk in encoded for ids in chunk).values
-
-
-class Text(NamedTuple):
-    lines: list[str]
-    source: Source
-
-
-def read(data: ConfigDict, wanted: Collection[str]) -> dict[str, Text]:
+def read(data: ConfigDict, wanted: Collection[str]) -> dict[str, Corpus]:
     """Reads the `wanted` splits. A file takes the place of the corpus's."""
+
+    def of(name: str, files: list[documents.File], squeeze: bool = False) -> Corpus:
+        corpus = Corpus.read(name, files, squeeze and by_line(data))
+        return corpus.joined() if by_line(data) else corpus
+
+    def given(split: str) -> list[documents.File]:
+        return documents.find(data[split], data.encoding, data.text_column)
+
     if all(data[split] for split in wanted):
-        return {split: _whole(data[split], data.encoding) for split in wanted}
-    texts = _of_corpus(data)
-    # The end of the user's file is unseen only if the rest is what was trained on, so that stays.
+        return {split: of(data[split], given(split)) for split in wanted}
+    if data.corpus == "files" and not data.train:
+        raise InputError("Set --config.data.train to a file, a folder or a glob.")
+    files = {"train": given("train")} if data.corpus == "files" else named.CORPORA[data.corpus]()
+    name = data.train if data.corpus == "files" else data.corpus
+    if len(files) == 1:
+        found = of(name, files["train"], squeeze=True).split(data.held_out_bytes)
+    else:
+        found = {split: of(f"{name} ({split})", files[split]) for split in SPLITS}
+    # What is held out is unseen only if the rest is what was trained on, so that stays.
     if "train" not in wanted and data.corpus != "files":
-        del texts["train"]
-    return texts | {x: _whole(data[x], data.encoding) for x in SPLITS[1:] if data[x]}
+        del found["train"]
+    return found | {x: of(data[x], given(x)) for x in SPLITS[1:] if data[x]}
 
 
-def _of_corpus(data: ConfigDict) -> dict[str, Text]:
-    if data.corpus == "ptb":
-        paths = downloads.locate("ptb", [f"ptb.{split}.txt" for split in SPLITS])
-        return {x: _whole(str(path), data.encoding) for x, path in zip(SPLITS, paths, strict=True)}
-    if data.corpus == wikitext.NAME:
-        return _hold_out(wikitext.read(), data.corpus)
-    if not data.train:
-        raise InputError("Set --config.data.train to a text file.")
-    return _hold_out(text.read_lines(data.train, data.encoding), data.train)
+def source(corpus: Corpus, is_by_line: bool) -> Source:
+    """Returns what the trainer records of a split."""
+    steps = _steps(np.diff(corpus.spans)[:, 0])
+
+    def hashed(index: int) -> cache.Output:
+        texts = corpus.examples(steps[index])
+        while some := list(itertools.islice(texts, _EXAMPLES_PER_CALL)):
+            yield sum(map(len, some)), {"hashes": examples.hashes(some).tobytes()}
+
+    key, title = ["examples", corpus.key], f"Listing the examples of {corpus.name}"
+    folder = cache.built(title, key, hashed, len(steps), corpus.size)
+    return Source(
+        provenance.fingerprint([], corpus.name) | {"sha256": _sha256(corpus, is_by_line)},
+        cache.mapped(folder / "hashes", "<u8"),
+        corpus.is_held_out,
+        _RECURRING_LINES * (corpus.kind == documents.LINES),
+    )
 
 
-def _whole(name: str, encoding: str) -> Text:
-    lines = text.read_lines(name, encoding)
-    return Text(lines, Source.of(name, lines, lines))
+def _sha256(corpus: Corpus, is_by_line: bool) -> str:
+    """Hashes the documents as they were read, so their format has no say."""
+
+    def hashed(_: int) -> cache.Output:
+        digest, passages = hashlib.sha256(), corpus.passages
+        for text, is_last in zip(corpus.texts(passages), passages["is_last"], strict=True):
+            # No text has the byte 255, so the end of a document is told from that of a line.
+            digest.update(text.encode() + (b"\n" if is_by_line else b"\xff") * bool(is_last))
+            yield len(text), {}
+        yield 0, {"sha256": digest.hexdigest().encode()}
+
+    key = ["sha256", corpus.key, is_by_line]
+    return (
+        cache.built(f"Hashing {corpus.name}", key, hashed, 1, corpus.size) / "sha256"
+    ).read_text()
 
 
-def _hold_out(lines: list[str], name: str) -> dict[str, Text]:
-    """Cuts at white space rather than at a line's end, since lines may be of any length."""
-    whole = "\n".join(" ".join(line.split()) for line in lines).strip()
-    start, spans = 0, []
-    for share in (1 - 2 * _HELD_OUT, _HELD_OUT):
-        gap = re.compile(r"\s+").search(whole, start + int(share * len(whole)))
-        if gap is None:
+def new_tokenizer(data: ConfigDict, corpora: dict[str, Corpus]) -> Tokenizer:
+    train, kind = corpora["train"], data.vocab_kind
+    if data.tokenizer:
+        return vocabularies.published(data.tokenizer, by_line(data))
+    if train.kind == documents.IDS:
+        if (count := max(x.largest_id for x in corpora.values()) + 1) >= data.vocab_size:
             raise InputError(
-                f"{name} has too few words to hold out its end. Give more text, or set "
-                "--config.data.valid and --config.data.test."
+                f"{train.name} has token ids up to {count - 1}. Name their tokenizer with "
+                f"--config.data.tokenizer, or raise data.vocab_size to {count + 1}."
             )
-        spans.append((start, gap.start()))
-        start = gap.end()
-    logger.info("The last two parts of %.0f%% of %s are held out.", 100 * _HELD_OUT, name)
+        return vocabularies.of_ids(count)
 
-    def held_out(start: int, end: int) -> Text:
-        # An earlier run would know a line that is cut here as a whole.
-        first, last = whole.rfind("\n", 0, start) + 1, f"{whole}\n".index("\n", end)
-        part, uncut = whole[start:end].split("\n"), whole[first:last].split("\n")
-        return Text(part, Source.of(name, part, uncut, True, _RECURRING_LINES))
+    def learn(_: int) -> cache.Output:
+        # Counting takes little memory, and would miss rare symbols in a sample.
+        counts = kind == "word" or (kind == "char" and not by_line(data))
+        sample = train.passages[:: 1 if counts else 1 + train.size // _LEARNING_BYTES]
+        found = vocabularies.learn(train.texts(sample), data.vocab_size, kind, by_line(data))
+        yield 0, _files(found)
 
-    train = whole[: spans[0][1]].split("\n")
-    return {
-        "train": Text(train, Source.of(name, train, train)),
-        "valid": held_out(*spans[1]),
-        "test": held_out(start, len(whole)),
-    }
+    key = ["vocabulary", _sha256(train, by_line(data)), data.vocab_size, kind]
+    return vocabularies.load(epath.Path(cache.built("Learning the vocabulary", key, learn)))
+
+
+def tokens(corpus: Corpus, tokenizer: Tokenizer, is_by_line: bool) -> Ragged:
+    """Returns each document's ids, which end in `eos`, mapped from a file in the cache."""
+    _check(corpus, tokenizer)
+    tokenizer = dataclasses.replace(tokenizer, by_line=tokenizer.by_line or is_by_line)
+    passages, dtype = corpus.passages, "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
+    sizes = passages["stop"] - passages["start"]
+    steps = _steps(sizes)
+
+    def encode(index: int) -> cache.Output:
+        encoded = list(_encoded(corpus, passages[steps[index]], tokenizer))
+        ids = np.fromiter(itertools.chain.from_iterable(encoded), dtype)
+        counts = np.array(list(map(len, encoded)), "<i8")
+        yield int(sizes[steps[index]].sum()), {"ids": ids.tobytes(), "counts": counts.tobytes()}
+
+    files = {name: hashlib.sha256(x).hexdigest() for name, x in _files(tokenizer).items()}
+    facts = [tokenizer.eos, _opening(tokenizer), tokenizer.by_line, corpus.kind == documents.IDS]
+    key = ["tokens", _sha256(corpus, is_by_line), files, facts, dtype]
+    folder = cache.built(f"Tokenising {corpus.name}", key, encode, len(steps), int(sizes.sum()))
+    ends = np.cumsum(cache.mapped(folder / "counts", "<i8"))[passages["is_last"]]
+    lengths = np.diff(ends, prepend=0)
+    return Ragged(cache.mapped(folder / "ids", dtype), ends - lengths, lengths)
+
+
+def counts(corpus: Corpus, tokenizer: Tokenizer, ids: Ragged) -> dict[str, int | None]:
+    """Returns the sizes of a split that is scored. Ids without a tokenizer have no text."""
+    found: dict[str, int | None] = {"tokens": len(ids.values), "words": None, "bytes": None}
+    found["unknown_tokens"] = int(np.sum(ids.values == tokenizer.unknown))
+    if corpus.kind != documents.IDS:
+        texts = corpus.texts(corpus.passages)
+    elif isinstance(tokenizer.codec, HubCodec):
+        texts = (tokenizer.decode(ids[i][:-1]) for i in range(len(ids)))
+    else:
+        return found
+    sizes = [(len(text.split()) + text.count("\n"), len(text.encode())) for text in texts]
+    words, size = (np.sum(sizes, 0) + len(ids)).tolist()
+    return found | {"words": words, "bytes": size}
+
+
+def _check(corpus: Corpus, tokenizer: Tokenizer) -> None:
+    if tokenizer.eos is None:
+        raise InputError("The model's tokenizer has no end-of-text token to end documents with.")
+    has_ids = corpus.kind == documents.IDS
+    takes_ids = isinstance(tokenizer.codec, WordCodec) and tokenizer.unknown is None
+    if has_ids != takes_ids and not isinstance(tokenizer.codec, HubCodec):
+        held, wanted = ("token ids", "text") if has_ids else ("text", "token ids")
+        raise InputError(f"{corpus.name} holds {held}, but the model's corpus is of {wanted}.")
+    if corpus.largest_id >= (size := tokenizer.vocab_size - takes_ids):
+        raise InputError(
+            f"{corpus.name} has the token id {corpus.largest_id}, but the vocabulary has only "
+            f"{size}. Were its ids made with this tokenizer?"
+        )
+
+
+def _opening(tokenizer: Tokenizer) -> list[int | None]:
+    """A model's own start token opens a document, as it does a prompt."""
+    has_own = tokenizer.template.startswith("bos") and tokenizer.bos != tokenizer.eos
+    return [tokenizer.bos] if has_own and not tokenizer.by_line else []
+
+
+def _encoded(corpus: Corpus, passages: np.ndarray, tokenizer: Tokenizer) -> Iterator[list]:
+    texts, end = list(corpus.texts(passages)), tokenizer.eos
+    places = list(zip(texts, passages["is_first"], passages["is_last"], strict=True))
+    if corpus.kind == documents.IDS:
+        for text, _, is_last in places:
+            ids = list(map(int, text.split()))
+            yield [*ids, end] if is_last and ids[-1:] != [end] else ids
+        return
+    # A passage follows a line's end or a word, so that it is encoded as in the midst of the text.
+    edge = "\n" * tokenizer.by_line
+    leads = [edge if is_first else "a" * text[:1].isspace() for text, is_first, _ in places]
+    skipped = {lead: len(tokenizer.encode([lead])[0]) for lead in set(leads)}
+    framed = [
+        x + text + edge * bool(last) for x, (text, _, last) in zip(leads, places, strict=True)
+    ]
+    for lead, (_, is_first, is_last), ids in zip(
+        leads, places, tokenizer.encode(framed), strict=True
+    ):
+        opening = _opening(tokenizer) if is_first else []
+        yield opening + ids[skipped[lead] :] + [end] * bool(is_last and not edge)
+
+
+def _steps(sizes: np.ndarray) -> list[slice]:
+    """Groups neighbours, so that each group is a moment's work."""
+    firsts = np.flatnonzero(np.diff(np.cumsum(sizes) // _BYTES_PER_STEP, prepend=-1))
+    return list(itertools.starmap(slice, itertools.pairwise([*firsts, len(sizes)])))
+
+
+def _files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        vocabularies.save(tokenizer, epath.Path(folder))
+        return {file.name: file.read_bytes() for file in sorted(epath.Path(folder).iterdir())}

@@ -11,27 +11,34 @@ from relpos_jax import pretrained
 from relpos_jax.data import splits
 from relpos_jax.data.vocabulary import KINDS
 from relpos_jax.errors import InputError, checks
-from relpos_jax.tasks.language_model import wikitext
+from relpos_jax.tasks.language_model.named import CORPORA
 
-NAMED = ("ptb", wikitext.NAME)
 _LEAST = {
     "data.vocab_size": 3,
     "data.rows": 1,
     "data.segment_length": 1,
     "data.memory_length": 0,
+    "data.held_out_bytes": 0,
     "evaluation.rows": 1,
+    "evaluation.stretch_length": 0,
+    "evaluation.stretches": 1,
 }
 
 SECTIONS: dict[str, dict[str, Any]] = {
     "data": {
         **splits.FIELDS,
+        "text_column": "text",
+        "by_line": False,
+        "held_out_bytes": 500_000,
+        "tokenizer": "",
         "vocab_size": 8000,
         "vocab_kind": "bpe",
         "rows": 16,
         "segment_length": 64,
         "memory_length": 64,
+        "attend_across": True,
     },
-    "evaluation": {"contexts": (1, 2, 4, 8), "rows": 8},
+    "evaluation": {"contexts": (1, 2, 4, 8), "rows": 8, "stretch_length": 0, "stretches": 64},
     "pretrained": pretrained.default_options(),
 }
 
@@ -40,19 +47,31 @@ def defaults() -> ConfigDict:
     """Returns `relpos_jax.config.defaults()` with the sections that language modelling adds.
 
     Fields:
-        data.corpus: `files` for your own, or `ptb` or `wikitext2_excerpt`.
-        data.train, data.valid, data.test: Text files. With `data.train` alone, its last tenth is
-            held out, half for validation and half for the test, cut at white space.
+        data.corpus: `files` for your own, or `books`, `jsb`, `ptb` or `wikitext2_excerpt`.
+        data.train, data.valid, data.test: Each a file, a folder or a glob, of text, JSON Lines,
+            Parquet or `.npy`. It may begin with `hf://datasets/` or `gs://`. With `data.train`
+            alone, the other two are held out of it.
         data.encoding: Of the files that have no byte-order mark.
+        data.text_column: The field of a row that holds a document's text, or its token ids. If
+            empty, a file is read as plain text whatever its name.
+        data.by_line: Reads a split as one running text, in order, with the end token after each
+            line and no white space around it. `ptb` and `wikitext2_excerpt` always are.
+        data.held_out_bytes: The most text in each part that is held out. 0 leaves it at 5%.
+        data.tokenizer: A published tokenizer's name or folder, in place of the vocabulary that
+            the next two fields would learn.
         data.vocab_size: The most classes, special ones included.
-        data.vocab_kind: `bpe`, `unigram` or `char`, by sentencepiece; or `word`, which splits at
-            white space and adds only `<unk>` and `<eos>`.
+        data.vocab_kind: `bpe`, `unigram` or `char`; or `word`, which splits at white space, and
+            adds only `<unk>`, and `<eos>` for the end of each line.
         data.rows: Rows in a step, over all devices.
         data.segment_length: The new tokens of a row in each step.
         data.memory_length: The earlier tokens that each layer remembers. 0 trains without a memory.
+        data.attend_across: False keeps attention within each document. cuDNN cannot do that.
         evaluation.contexts: The multiples of the training context to score at.
         evaluation.rows: The validation and test texts are cut into this many parts, which are
             scored side by side. Each starts with an empty memory, so 1 gives one unbroken stream.
+        evaluation.stretch_length: The loss by position is measured over this many tokens of single
+            documents. 0 leaves it out.
+        evaluation.stretches: The most stretches that it is measured on, spread over the documents.
     """
     return configs.for_task("language_model", SECTIONS)
 
@@ -61,14 +80,15 @@ def check(config: ConfigDict) -> None:
     """Raises `InputError` for a setting that no text could be used with."""
     for name, least in _LEAST.items():
         checks.integer(name, config[name], least)
-    checks.choice("data.corpus", config.data.corpus, ["files", *NAMED])
+    checks.choice("data.corpus", config.data.corpus, ["files", *CORPORA])
     checks.choice("data.vocab_kind", config.data.vocab_kind, KINDS)
     if not config.evaluation.contexts:
         raise InputError("evaluation.contexts is empty. Give multiples such as 1,2,4.")
     for factor in config.evaluation.contexts:
         checks.integer("An entry of evaluation.contexts", factor, 1)
     if config.pretrained.model:
-        idle, reason = ["data.vocab_kind", "data.vocab_size"], "an imported model has its tokenizer"
+        idle = ["data.tokenizer", "data.vocab_kind", "data.vocab_size"]
+        reason = "an imported model has its tokenizer"
     else:
         idle = [f"pretrained.{name}" for name in pretrained.default_options()]
         reason = "pretrained.model is not set"
@@ -82,10 +102,10 @@ def check(config: ConfigDict) -> None:
 
 def check_files(data: ConfigDict) -> None:
     """Raises for files that a new run cannot have, though a finished one may be scored on them."""
-    splits.refuse_files(data, NAMED)
+    splits.refuse_files(data, CORPORA)
     if bool(data.valid) != bool(data.test):
         raise InputError(
-            "Set both --config.data.valid and --config.data.test, or neither to hold out the end "
+            "Set both --config.data.valid and --config.data.test, or neither to hold out parts "
             "of data.train."
         )
 

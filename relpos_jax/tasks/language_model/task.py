@@ -2,8 +2,8 @@
 
 import functools
 import io
-import itertools
 import logging
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -14,14 +14,15 @@ import tqdm
 
 from relpos_jax import models, pretrained, schemes
 from relpos_jax.data.corpora import SPLITS
+from relpos_jax.data.corpus import Corpus
 from relpos_jax.data.splits import FIELDS, PREFIXES
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
+from relpos_jax.pretrained import vocabularies
 from relpos_jax.pretrained.runs import ORIGINAL
-from relpos_jax.pretrained.tokenizer import PieceCodec, WordCodec, load_learned
 from relpos_jax.storage import atomic
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
-from relpos_jax.tasks.language_model import contexts, preparation, settings, streams
+from relpos_jax.tasks.language_model import contexts, preparation, settings, streams, stretches
 from relpos_jax.tasks.language_model.contexts import Context
 
 logger = logging.getLogger(__name__)
@@ -34,8 +35,12 @@ class LanguageModel(Task):
         perplexity: On the test text, in the context of training: exp of the mean loss per token,
             without label smoothing.
         perplexity_no_memory_1x, perplexity_memory_1x, ...: The same in each context.
-        tokens, unknown_tokens, words: The tokens scored, those of them that are unknown, and the
-            words plus line ends.
+        bits_per_byte: The same loss in bits for each byte of the text, which compares across
+            vocabularies. There is none if a token was unknown, or the corpus has no text.
+        by_position: In `stretches` of single documents, the mean loss of the tokens up to each of
+            the positions `ends`: when read `whole`, and through a `sliding` context.
+        tokens, unknown_tokens, words, bytes: The tokens scored, those of them that are unknown,
+            the words plus line ends, and the bytes in UTF-8, with one for each document's end.
         valid_...: The same on the validation data. Choose settings by these.
         contexts, notes: Each context's `segment` and `memory`, and any caveats.
         train_tokens, vocab_size: What was trained on.
@@ -43,9 +48,9 @@ class LanguageModel(Task):
 
     _sections = settings.SECTIONS
     scores_in_shards = True
-    vocabulary_files = (WordCodec.file, PieceCodec.file, ORIGINAL)
-    scoring_fields = (*(f"data.{name}" for name in FIELDS), "evaluation.")
-    _counts: dict[str, int]
+    vocabulary_files = (*vocabularies.FILES, ORIGINAL)
+    scoring_fields = (*(f"data.{name}" for name in FIELDS), "data.text_column", "evaluation.")
+    _counts: dict[str, int | None]
 
     def prepare(self) -> None:
         settings.check(self.config)
@@ -61,15 +66,15 @@ class LanguageModel(Task):
                 f"data.segment_length={self._context.segment} and data.memory_length="
                 f"{self._context.memory}: {obstacle}. Change one of these."
             )
-        texts = preparation.read(data, SPLITS)
+        corpora = preparation.read(data, SPLITS)
         if learns := self._is_new and not tuning:
-            self.tokenizer = preparation.learn_tokenizer(data, texts["train"].lines)
-        self._take(texts, SPLITS)
+            self.tokenizer = preparation.new_tokenizer(data, corpora)
+        self._take(corpora, SPLITS)
         # On a shorter ring, rows would overlap, or find their own targets in their memory.
         needed = max(data.rows * data.segment_length, data.segment_length + data.memory_length + 1)
-        if (size := len(self._streams["train"])) < needed:
+        if (size := len(self._documents["train"].values)) < needed:
             raise InputError(
-                f"{self.sources['train'].fingerprint['file']} has {size} tokens to train on, but "
+                f"{corpora['train'].name} has {size} tokens to train on, but "
                 f"one step takes {needed}. Give more text, or lower data.rows, data.segment_length "
                 "or data.memory_length."
             )
@@ -79,7 +84,7 @@ class LanguageModel(Task):
             "vocab_size": self.tokenizer.vocab_size,
         } | self._counts
         if learns:
-            self.tokenizer.codec.save(self.folder / self.tokenizer.codec.file)
+            vocabularies.save(self.tokenizer, self.folder)
         if tuning:
             tuning.store()
         for note in self._notes():
@@ -89,20 +94,32 @@ class LanguageModel(Task):
         settings.check(self.config)
         self._take(preparation.read(self.config.data, splits), splits)
 
-    def _take(self, texts: dict[str, preparation.Text], splits: Collection[str]) -> None:
-        self.sources = {x: text.source.reading(self._longest(x)) for x, text in texts.items()}
-        self._streams = {x: preparation.stream(self.tokenizer, texts[x].lines) for x in splits}
+    def sketch(self) -> list[Batch] | None:
+        settings.check(self.config)
+        if not (data := self.config.data).tokenizer:
+            return None
+        self.tokenizer = vocabularies.published(data.tokenizer, preparation.by_line(data))
+        ids = np.zeros((data.rows, data.segment_length), np.int32)
+        return [{"inputs": ids, "targets": ids, "weights": ids.astype(np.float32)}]
+
+    def _take(self, corpora: dict[str, Corpus], splits: Collection[str]) -> None:
+        by_line = preparation.by_line(self.config.data)
+        self.sources = {
+            split: preparation.source(corpus, by_line).reading(self._longest(split))
+            for split, corpus in corpora.items()
+        }
+        self._documents = {
+            x: preparation.tokens(corpora[x], self.tokenizer, by_line) for x in splits
+        }
         self._counts = {}
         for split in filter(PREFIXES.__contains__, splits):
-            prefix, ids = PREFIXES[split], self._streams[split]
-            self._counts |= {
-                f"{prefix}tokens": len(ids),
-                f"{prefix}unknown_tokens": int(np.sum(ids == self.tokenizer.unknown)),
-                f"{prefix}words": sum(len(line.split()) + 1 for line in texts[split].lines),
-            }
+            counts = preparation.counts(corpora[split], self.tokenizer, self._documents[split])
+            self._counts |= {PREFIXES[split] + name: count for name, count in counts.items()}
 
     def _longest(self, split: str) -> int:
         read = [self._context] if split == "train" else self._possible(self._scheme)
+        whole = Context(self.config.evaluation.stretch_length, 0)
+        read += [whole] if split != "train" and not contexts.obstacle(self._scheme, whole) else []
         # Absolute positions restart in each segment.
         return max(x.segment if self._scheme.length_limit else sum(x) for x in read)
 
@@ -122,11 +139,10 @@ class LanguageModel(Task):
         return self._tuning.rate(name) if self._tuning else 1.0
 
     def batches(self, start: int) -> Iterator[Batch]:
-        data, stream = self.config.data, self._streams["train"]
-        for step in itertools.count(start):
-            batch = streams.training_batch(
-                stream, step, data.rows, data.segment_length, self.config.seed
-            )
+        data = self.config.data
+        sizes = data.rows, data.segment_length
+        found = streams.training_batches(self._documents["train"], start, *sizes, self.config.seed)
+        for step, batch in enumerate(found, start):
             if self._tuning:
                 batch["gate"] = np.full(data.rows, self._tuning.gate(step), np.float32)
             yield batch
@@ -137,7 +153,7 @@ class LanguageModel(Task):
     def loss(
         self, params: Params, batch: Batch, carry: Carry, keys: jax.Array
     ) -> tuple[jax.Array, jax.Array, Carry]:
-        tokens = models.Tokens(batch["inputs"], gate=batch.get("gate"))  # type: ignore[arg-type]
+        tokens = self._tokens(batch["inputs"], carry).replace(gate=batch.get("gate"))
         logits, memory = _read(self._trained, params, tokens, carry, keys)
         targets = jnp.asarray(batch["targets"])
         losses = models.cross_entropy(logits, targets, self.config.train.label_smoothing)
@@ -151,19 +167,23 @@ class LanguageModel(Task):
         named = contexts.of_evaluation(self.config)
         possible = self._possible(self.model.arch.position)
         results: dict[str, Any] = {}
-        for split in filter(self._streams.__contains__, PREFIXES):
+        for split in filter(self._documents.__contains__, PREFIXES):
             prefix = PREFIXES[split]
             losses = {
                 context: self._token_losses(params, parallel, split, context)
                 for context in tqdm.tqdm(possible, f"scoring {split}", leave=False, disable=None)
             }
             results[f"{prefix}perplexity"] = _perplexity(losses[self._context])
+            results[f"{prefix}bits_per_byte"] = self._bits_per_byte(losses[self._context], prefix)
+            if self.config.evaluation.stretch_length:
+                results[f"{prefix}by_position"] = self._by_position(params, parallel, split)
             for name, context in named.items():
                 score = _perplexity(losses[context]) if context in losses else None
                 results[f"{prefix}perplexity_{name}"] = score
             arrays = {name: losses[c] for name, c in named.items() if c in losses}
             path = self.folder / f"{split}.losses.npz"
-            atomic.write_arrays(path, tokens=self._streams[split], **arrays)
+            tokens = self._documents[split].values.astype(np.int32)
+            atomic.write_arrays(path, tokens=tokens, **arrays)
         return {
             **results,
             "contexts": {name: context._asdict() for name, context in named.items()},
@@ -185,6 +205,11 @@ class LanguageModel(Task):
             f"({results['unknown_tokens']:,} unknown) from a vocabulary of "
             f"{results['vocab_size']:,}."
         )
+        if results.get("bits_per_byte") and results.get("valid_bits_per_byte"):
+            valid, test = results["valid_bits_per_byte"], results["bits_per_byte"]
+            lines.append(f"Bits per byte: validation {valid:.4f}, test {test:.4f}.")
+        if "by_position" in results:
+            lines.append(stretches.summary(results["by_position"]))
         return "\n".join([*lines, *results["notes"]])
 
     def probes(self, unseen: bool) -> list[Probe]:
@@ -198,7 +223,7 @@ class LanguageModel(Task):
     def tokenizer(self) -> pretrained.Tokenizer:
         if self._tuning:
             return self._tuning.tokenizer
-        return load_learned(self.folder, self.config.data.vocab_kind)
+        return vocabularies.load(self.folder)
 
     @functools.cached_property
     def model(self) -> models.Decoder:
@@ -234,12 +259,33 @@ class LanguageModel(Task):
     def _empty_memory(self, rows: int, length: int) -> models.Memory | None:
         return models.Memory.empty(self.model.arch, rows, length) if length else None
 
+    def _tokens(self, ids: Any, memory: models.Memory | None) -> models.Tokens:
+        """An end token is the input from which the next document begins."""
+        if self.config.data.attend_across:
+            return models.Tokens(ids)
+        before = 1 if memory is None else jnp.maximum(memory.segment_ids[:, -1:], 1)
+        return models.Tokens(ids, before + jnp.cumsum(ids == self.tokenizer.eos, 1, jnp.int32))
+
+    def _bits_per_byte(self, losses: np.ndarray, prefix: str) -> float | None:
+        size, unknown = self._counts[f"{prefix}bytes"], self._counts[f"{prefix}unknown_tokens"]
+        return float(losses.sum(dtype=float)) / math.log(2) / size if size and not unknown else None
+
+    def _by_position(self, params: Params, parallel: Parallel, split: str) -> dict[str, Any] | None:
+        options = self.config.evaluation
+        obstacle = contexts.obstacle(self.model.arch.position, Context(options.stretch_length, 0))
+
+        def scorer(memory: int) -> Callable[[Batch], np.ndarray]:
+            return functools.partial(parallel(self._scorers(memory)), params)
+
+        documents = self._documents[split]
+        return stretches.by_position(documents, options, self._context, not obstacle, scorer)
+
     def _token_losses(
         self, params: Params, parallel: Parallel, split: str, context: Context
     ) -> np.ndarray:
         """Returns the loss of each token of the split, in order."""
-        stream = self._streams[split]
-        room = max(len(ids) for name, ids in self._streams.items() if name in PREFIXES)
+        stream = self._documents[split].values
+        room = max(len(x.values) for name, x in self._documents.items() if name in PREFIXES)
         batch = streams.evaluation_batch(stream, self.config.evaluation.rows, context.segment, room)
         losses = parallel(self._scorers(context.memory))(params, batch)
         # The padding comes after all the text, so no real token has attended to it.
@@ -255,7 +301,7 @@ class LanguageModel(Task):
 
         def score(index: jax.Array, state: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
             memory, losses = state
-            tokens = models.Tokens(batch["inputs"][:, index])
+            tokens = self._tokens(batch["inputs"][:, index], memory)
             logits, memory = _read(self.model, params, tokens, memory, None)
             new = models.cross_entropy(logits, batch["targets"][:, index])
             return memory, losses.at[:, index].set(new)

@@ -1,4 +1,3 @@
-import functools
 import itertools
 
 import numpy as np
@@ -7,8 +6,9 @@ from etils import epath
 
 from relpos_jax import config as configs
 from relpos_jax.data import downloads
+from relpos_jax.data.ragged import Ragged
 from relpos_jax.errors import InputError
-from relpos_jax.pretrained.tokenizer import load_learned
+from relpos_jax.pretrained import vocabularies
 from relpos_jax.tasks.language_model import LanguageModel, contexts, preparation, streams
 from tests.tasks.language_model.toy import make_task
 
@@ -24,16 +24,31 @@ def test_evaluation_holds_every_token_once_after_the_one_before(size):
         assert np.count_nonzero(batch["targets"]) == size
 
 
+def batches(documents, start, count, seed=0):
+    found = list(itertools.islice(streams.training_batches(documents, start, 4, 5, seed), count))
+    return [np.hstack([batch[side] for batch in found]) for side in ("inputs", "targets")]
+
+
 def test_training_rows_run_on_and_cover_the_text():
-    batch = functools.partial(streams.training_batch, np.arange(103), rows=4, length=5)
-    inputs, targets = (
-        np.hstack([batch(step, seed=0)[side] for step in range(50)])
-        for side in ("inputs", "targets")
-    )
+    text = Ragged.of([range(103)])
+    inputs, targets = batches(text, 0, 50)
     assert (targets == (inputs + 1) % 103).all() and (inputs[:, 1:] == targets[:, :-1]).all()
     assert set(targets[:, :26].flat) == set(range(103))
-    assert (batch(103 * 10**9, seed=0)["targets"] == targets[:, :5]).all()
-    assert (batch(0, seed=1)["targets"] != targets[:, :5]).all()
+    assert (batches(text, 103 * 10**9, 1)[1] == targets[:, :5]).all()
+    assert (batches(text, 0, 1, seed=1)[1] != targets[:, :5]).all()
+
+
+def test_each_epoch_has_every_document_whole_in_another_order():
+    documents = Ragged.of([[*range(10 * i + 1, 10 * i + 2 + i % 7), 0] for i in range(21)][1:])
+    assert len(documents.values) == 103
+    inputs, targets = batches(documents, 0, 12)
+    assert ((targets == inputs + 1) | (targets == 0) | (inputs == 0)).all()
+    epochs = np.split(targets, 2, axis=1)
+    assert all({*x.flat} == {*documents.values} for x in epochs)
+    assert (inputs[:, 30] == 0).all() and (inputs[:, 1:30] == targets[:, :29]).all()
+    follows = [{(a, b) for row in x for a, b in zip(row, row[2:], strict=False)} for x in epochs]
+    assert len(follows[0] - follows[1]) > 10
+    assert (batches(documents, 5, 3)[1] == targets[:, 25:40]).all()
 
 
 def test_contexts_are_multiples_of_the_training_one():
@@ -47,8 +62,10 @@ def test_contexts_are_multiples_of_the_training_one():
 
 
 def encoded(task):
-    texts = preparation.read(task.config.data, ("train", "valid", "test"))
-    return {split: preparation.stream(task.tokenizer, text.lines) for split, text in texts.items()}
+    corpora = preparation.read(task.config.data, ("train", "valid", "test"))
+    return {
+        split: preparation.tokens(x, task.tokenizer, True).values for split, x in corpora.items()
+    }
 
 
 def test_penn_treebank_has_the_tokens_of_published_perplexities(data_dir, tmp_path):
@@ -73,7 +90,8 @@ def test_every_unknown_word_and_every_line_end_is_a_token(tmp_path):
     task.prepare()
     results = task.test(None, lambda score: lambda params, batch: np.zeros(batch["targets"].shape))
     decoded = task.tokenizer.decode(np.load(task.folder / "test.losses.npz")["tokens"])
-    assert decoded == "a <unk> <unk> <unk> <eos> <eos> b <eos>"
+    assert decoded == "a <unk> <unk> <unk>\n\nb\n"
+    assert results["bits_per_byte"] is None
     assert [results[x] for x in ("tokens", "words", "unknown_tokens")] == [8, 8, 3]
 
 
@@ -85,7 +103,7 @@ def test_one_file_is_split_into_subwords_without_loss(tmp_path, separator):
     words = [f"{'w' if i < 3000 else 'z'}{i:04}" for i in range(4000)]
     (tmp_path / "train").write_text(separator.join(words))
     task.prepare()
-    tokenizer = load_learned(task.folder, "bpe")
+    tokenizer = vocabularies.load(task.folder)
     parts = [tokenizer.decode(ids).split() for ids in encoded(task).values()]
     assert list(itertools.chain(*parts)) == words
     assert [len(part) for part in parts] == pytest.approx([3600, 200, 200], abs=1)

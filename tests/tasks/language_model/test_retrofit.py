@@ -22,12 +22,14 @@ from relpos_jax.pretrained import description
 from relpos_jax.storage import bundled
 from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.tasks.language_model import LanguageModel, preparation
+from relpos_jax.training.config_checks import check_config
 from tests import finished
 from tests.conformance import random_like
 from tests.pretrained import tiny
 from tests.tables import unpadded
 from tests.tasks.language_model import toy
 
+YARN = {"position.rope.scaling": "yarn", "position.rope.factor": 4.0}
 logits = jax.jit(pretrained.Model.logits)
 
 
@@ -40,7 +42,7 @@ def configure(folder, source, **overrides):
     config = configs.load("retrofit")
     files = toy.configure(folder).data
     config.data.update(corpus="files", train=files.train, valid=files.valid, test=files.test)
-    config.data.update(rows=2, segment_length=8)
+    config.data.update(rows=2, segment_length=8, by_line=True)
     config.pretrained.update(model=str(source), fade_steps=2)
     config.position.scheme = "shaw"
     config.evaluation.contexts = (1,)
@@ -74,8 +76,13 @@ def test_the_gate_falls_and_the_folder_is_enough(tmp_path, gpt2):
     batches = resumed.batches(2)
     gates = [next(batches)["gate"].tolist() for _ in range(4)]
     assert gates == [[x**3, x**3] for x in (0.5, 0.25, 0, 0)]
-    ids = preparation.stream(resumed.tokenizer, [" a b ", "", "é"])
-    assert resumed.tokenizer.decode(ids) == "a b<|endoftext|><|endoftext|>é<|endoftext|>"
+    (tmp_path / "test").write_text(" a b \n\né", encoding="utf-8")
+    for by_line, wanted in {True: "a b||é|", False: " a b \n\né|"}.items():
+        task.config.data.by_line = by_line
+        corpus = preparation.read(task.config.data, ["test"])["test"]
+        ids = preparation.tokens(corpus, resumed.tokenizer, by_line)
+        assert resumed.tokenizer.decode(ids.values).replace("<|endoftext|>", "|") == wanted
+        assert preparation.counts(corpus, resumed.tokenizer, ids)["unknown_tokens"] == 0
 
     (tmp_path / "run/pretrained/model.json").write_text('{"format_version": 9}')
     with pytest.raises(InputError, match=r"model\.json has format version 9"):
@@ -86,6 +93,8 @@ def test_the_gate_falls_and_the_folder_is_enough(tmp_path, gpt2):
     ("overrides", "message"),
     [
         ({"pretrained.fade_steps": 4}, "the fade would not end"),
+        ({"pretrained.drop": "rope"}, "choose from learned"),
+        (YARN, "has no RoPE to extend"),
         ({"pretrained.train": "some"}, "choose from all, new"),
         ({"pretrained.new_rate_factor": 0.0}, "new_rate_factor is 0.0"),
         ({"pretrained.fade_power": 0.0}, "fade_power is 0.0"),
@@ -104,6 +113,30 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, gpt2, ove
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("overrides", "wanted"),
+    [
+        ({"position.scheme": "none", **YARN}, "extended"),
+        ({"position.scheme": "rope", **YARN, "position.rope.train_length": 64}, "extended"),
+        ({"position.scheme": "none", "pretrained.drop": "rope"}, schemes.NoPE()),
+        ({"position.scheme": "rope", "pretrained.drop": "rope"}, schemes.RoPE()),
+    ],
+)
+def test_the_models_own_rope_is_changed_or_dropped(tmp_path, overrides, wanted):
+    source = tiny.write(tmp_path / "llama", "llama", rope_theta=500.0, max_position_embeddings=64)
+    original = pretrained.load(source)
+    if wanted == "extended":
+        wanted = pretrained.extend(original, scaling="yarn", factor=4.0).arch.position
+        assert (wanted.base, wanted.train_length) == (500, original.train_length)
+    task = make_task(tmp_path, source, **overrides, **{"pretrained.fade_steps": 0})
+    check_config(task.config)
+    task.prepare()
+    finished.store(task, params := task.start_from(None))
+    assert flat(params).keys() == flat(original.params).keys()
+    for model in (task.model, pretrained.load(task.folder)):
+        assert {*model.arch.position.parts} - {schemes.NoPE()} == {wanted} - {schemes.NoPE()}
+
+
 def test_a_masked_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="its kind is masked"):
         make_task(tmp_path, tiny.write(tmp_path / "bert", "bert")).prepare()
@@ -112,7 +145,7 @@ def test_a_masked_model_is_refused(tmp_path):
 def test_the_excerpt_of_wikitext_is_plain_prose(data_dir):
     assert (data_dir / "wikitext2").is_dir()
     texts = preparation.read(configs.load("retrofit").data, ("train", "valid", "test"))
-    train, valid, test = (text.lines for text in texts.values())
+    train, valid, test = ("".join(x.texts(x.passages)).split("\n") for x in texts.values())
     assert train[0].startswith("Homarus gammarus, known as the European lobster or common lobster,")
     assert len(" ".join(train)) / len(" ".join(valid + test)) == pytest.approx(9, abs=0.01)
     assert not any("@-@" in line or line.startswith("=") for line in train)

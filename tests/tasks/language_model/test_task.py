@@ -109,8 +109,10 @@ def test_the_memory_survives_a_resume_exactly_and_a_change_of_devices(tmp_path):
     def train(name, steps, devices, parallel="jit"):
         config = configure(tmp_path, **{"evaluation.contexts": "1", "optimizer.warmup_steps": 1})
         config.train.update(steps=steps, log_every=1, parallel=parallel)
-        run = training.train(config, tmp_path / name, devices=jax.devices()[:devices])
+        tracked, devices = [], jax.devices()[:devices]
+        run = training.train(config, tmp_path / name, devices=devices, callback=tracked.append)
         rows = (tmp_path / name / "metrics.jsonl").read_text().splitlines()
+        assert tracked == list(map(json.loads, rows[0 if name == "whole" else -2 :]))
         return [json.loads(row)["loss"] for row in rows], run.results["perplexity"]
 
     losses, perplexity = train("whole", 6, 1)

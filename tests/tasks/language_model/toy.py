@@ -15,7 +15,7 @@ def configure(folder, **overrides):
         lines = (generator.choices("abcdefg", k=generator.randint(1, 6)) for _ in range(count))
         (folder / split).write_text("\n".join(map(" ".join, lines)))
         config.data[split] = str(folder / split)
-    config.data.update(vocab_kind="word", rows=3, segment_length=3, memory_length=2)
+    config.data.update(by_line=True, vocab_kind="word", rows=3, segment_length=3, memory_length=2)
     config.model.update(features=8, num_heads=2, num_layers=1, mlp_features=8)
     config.evaluation.update(rows=2, contexts=(1, 2))
     configs.override(config, overrides)
