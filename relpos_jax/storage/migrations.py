@@ -85,7 +85,7 @@ def _config(record: Values, data: Values) -> Values:
         if "rope" not in re.findall(r"\w+", record["position"]["scheme"]):  # Its options were idle.
             record["position"] = {k: x for k, x in record["position"].items() if k != "rope"}
     record["model"] |= {k: x for k, x in _MODEL_FLAGS.items() if record["model"].get(k) is None}
-    if record["model"]["implementation"] == "pallas_gpu":
+    if record["model"]["implementation"] in ("pallas", "pallas_gpu"):  # Both could mean Triton.
         record["model"]["implementation"] = "auto"
     if record.get("prepared"):
         record["prepared"] = [name for name in record["prepared"] if name != "data.json"]
