@@ -20,6 +20,8 @@ from relpos_jax.pretrained.tokenizer import CODECS, Tokenizer, learned
 GENERATION = "generation_config.json"
 LEARNED = "relpos_vocabulary"
 """In tokenizer_config.json, names the file of a run from which tokenizer.json was made."""
+BY_LINE = "relpos_by_line"
+"""There too, for `Tokenizer.by_line`."""
 
 _CHAT = "chat_template.jinja"
 _ROLES = ("bos", "eos", "pad", "mask", "unknown", "decoder_start")
@@ -75,6 +77,7 @@ def read_tokenizer(
         codec,
         arch.vocab_size,
         **special,
+        by_line=bool(settings.get(BY_LINE)),
         template=template,
         second_type=second_type,
         ends=_ends(files, arch.vocab_size),

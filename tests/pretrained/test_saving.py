@@ -21,7 +21,7 @@ from relpos_jax.pretrained.model import param_shapes
 from tests.pretrained import hub, tiny
 
 IDS = np.random.default_rng(0).integers(3, 10, (1, 24))
-TEXTS = ["the cat sat", "  two\tblanks \n and é, which is new", "", "tattat  hatat"]
+TEXTS = ["the cat sat", "  two\tblanks \n and é, which is new", "", "tattat  hatat\n\nat\n"]
 LLAMA = dict(rms_norm=True, gated_mlp=True, biases=False, activation="silu")
 NORMED = dict(query_key_norm=True, head_features=12)
 YARN = dict(scaling="yarn", factor=4, train_length=8)
@@ -112,6 +112,14 @@ def test_an_architecture_of_our_own_is_not_saved_as_another(tmp_path, name):
     assert again.tokenizer.encode(TEXTS) == model.tokenizer.encode(TEXTS)
 
 
+def test_a_published_tokenizer_that_was_read_by_line_still_is(folders, tmp_path):
+    model = pretrained.load(folders("llama"))
+    by_line = dataclasses.replace(model.tokenizer, by_line=True)
+    model.replace(_tokenizer=by_line).save(tmp_path)
+    found = pretrained.load(tmp_path).tokenizer.encode(TEXTS)
+    assert found == by_line.encode(TEXTS) != model.tokenizer.encode(TEXTS)
+
+
 def test_a_faded_model_without_a_tokenizer_is_saved_without_its_table(tmp_path):
     model = trained(rp.Learned(32) + rp.Shaw(4), {}).replace(_tokenizer=None)
     pretrained.faded(model).save(tmp_path)
@@ -186,7 +194,7 @@ class TestInTransformers:
     def compare_ids(self, model, folder):
         theirs = self.transformers.AutoTokenizer.from_pretrained(folder)
         assert theirs(TEXTS).input_ids == model.tokenizer.frame(TEXTS)[0]
-        ids = model.tokenizer.encode(TEXTS)[0]
+        ids = model.tokenizer.encode(["the cat\n\nsat on"])[0]
         assert theirs.decode(ids) == model.tokenizer.decode(ids)
         assert theirs.eos_token_id == model.tokenizer.eos
 

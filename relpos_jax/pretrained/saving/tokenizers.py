@@ -7,8 +7,8 @@ from etils import epath
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from relpos_jax.pretrained.special_tokens import GENERATION, LEARNED
-from relpos_jax.pretrained.tokenizer import HubCodec, PieceCodec, Tokenizer, WordCodec
+from relpos_jax.pretrained.special_tokens import BY_LINE, GENERATION, LEARNED
+from relpos_jax.pretrained.tokenizer import END_OF_LINE, HubCodec, PieceCodec, Tokenizer, WordCodec
 
 _SPACE = "▁"
 # What `str.split` splits at.
@@ -22,7 +22,9 @@ def write(tokenizer: Tokenizer, folder: epath.Path) -> dict[str, dict[str, Any]]
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     if isinstance(codec, HubCodec):
         table = tokenizers.Tokenizer.from_str(codec.table.to_str())
+        settings |= {BY_LINE: True} if tokenizer.by_line else {}
     else:
+        # A run's own vocabulary ends a line with `eos`, which is therefore spelled as a line break.
         table = _of_words(codec) if isinstance(codec, WordCodec) else _of_pieces(codec)
         table.add_special_tokens([table.id_to_token(i) for i in tokenizer.special_ids.values()])
         codec.save(folder / codec.file)
@@ -57,17 +59,23 @@ def _framing(tokenizer: Tokenizer, table: tokenizers.Tokenizer) -> processors.Po
 
 
 def _of_words(codec: WordCodec) -> tokenizers.Tokenizer:
-    words = codec.table.words
+    words = ["\n" if word == END_OF_LINE else word for word in codec.table.words]
     table = tokenizers.Tokenizer(models.WordLevel({x: i for i, x in enumerate(words)}, "<unk>"))
     table.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(_BLANKS), "removed")
+    spaced = decoders.WordPiece("\t", cleanup=False)  # No word starts with a tab.
+    unspaced = decoders.Replace(tokenizers.Regex(" ?\n ?"), "\n")
+    table.decoder = decoders.Sequence([spaced, decoders.Fuse(), unspaced])
     return table
 
 
 def _of_pieces(codec: PieceCodec) -> tokenizers.Tokenizer:
     stored = sentencepiece_model_pb2.ModelProto.FromString(codec.table.model)  # type: ignore[attr-defined]
     spec, pieces = stored.trainer_spec, [x.piece for x in stored.pieces]
+    pieces[spec.eos_id] = "\n"
     if spec.model_type == spec.UNIGRAM:
-        model = models.Unigram([(x.piece, x.score) for x in stored.pieces], spec.unk_id)
+        model = models.Unigram(
+            [(pieces[i], x.score) for i, x in enumerate(stored.pieces)], spec.unk_id
+        )
     else:
         # sentencepiece joins the neighbours that make the earliest piece.
         ids = {piece: i for i, piece in enumerate(pieces)}
@@ -84,7 +92,8 @@ def _of_pieces(codec: PieceCodec) -> tokenizers.Tokenizer:
             normalizers.Replace(" ", _SPACE),
         ]
     )
+    starts = tokenizers.Regex("^ ")
     table.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.Fuse(), decoders.Strip(" ", 1)]
+        [decoders.Replace(_SPACE, " "), decoders.Fuse(), decoders.Replace(starts, "")]
     )
     return table
