@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from relpos_jax.core import positions
+from relpos_jax.core import meshes, positions
 from relpos_jax.core.cache import Cache
 from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Scheme
@@ -61,6 +61,8 @@ def append(
     # An overflow must stay in the index, where it shows.
     excess = (start + count - cache.capacity) * (start <= cache.capacity)
     if isinstance(excess, jax.core.Tracer):
+        by_row = {x: getattr(cache, x) for x in ("positions", "segment_ids", "dropped")}
+        cache = cache.replace(**meshes.vary_alike(by_row, jnp.integer))
         cache = jax.lax.cond(excess > 0, lambda x: _drop(x, excess, sight), lambda x: x, cache)
     elif excess > 0:
         cache = _drop(cache, excess, sight)
