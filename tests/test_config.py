@@ -110,6 +110,7 @@ def test_an_option_of_a_scheme_that_is_not_used_is_refused(tmp_path):
     by_hand.position.rope.factor = 4
     for idle in (
         by_hand,
+        config.load("quickstart", {"position.scheme": "rope(base=8)", "position.rope.base": "9"}),
         config.load("quickstart", {"position.rope.factor": "4"}),
         config.load("ud_ewt", {"position.scheme": "t5", "position.shaw.clip": "3"}),
         config.load(str(tmp_path / "idle.py")),

@@ -44,16 +44,22 @@ def with_tuples(value: Any) -> Any:
 
 
 def read_by(config: ConfigDict) -> dict[str, Any]:
-    """Returns all fields by dotted name, but the options of schemes that the config doesn't use."""
+    """Returns all fields by dotted name, but the options that none of its schemes reads."""
     values = with_tuples(config.to_dict())
-    used = {"scheme", "decoder_scheme", *names_in(values["position"])}
+    named = names_in(values["position"])
+    used = {"scheme", "decoder_scheme", *named}
     if (
         values.get("pretrained", {}).get("model")
         and values["position"]["rope"] != default_options()["rope"]
     ):
         used.add("rope")  # Its options change the imported model's own.
     position = {name: x for name, x in values["position"].items() if name in used}
-    return flatten(values | {"position": position})
+    shadowed = {f"position.{name}.{option}" for name in named for option in named[name]}
+    return {
+        name: x
+        for name, x in flatten(values | {"position": position}).items()
+        if name not in shadowed
+    }
 
 
 def identity(config: ConfigDict) -> str:
@@ -83,6 +89,6 @@ def accept(config: ConfigDict, names: Iterable[str]) -> None:
 def refuse(options: Mapping[str, Any], readers: str) -> None:
     for name, value in options.items():
         raise InputError(
-            f"{name} is {value!r}, but {readers} does not use {name.split('.')[1]}, so that would "
-            "change nothing. Add it to position.scheme, or leave the option out."
+            f"{name} is {value!r}, but {readers} does not use it, so it would change nothing. "
+            f"Have position.scheme name a plain {name.split('.')[1]}, or leave the option out."
         )

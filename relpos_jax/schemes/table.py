@@ -7,7 +7,6 @@ import inspect
 import logging
 import operator
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -160,10 +159,14 @@ def all_parts(config: Mapping[str, Any]) -> tuple[Scheme, ...]:
     return from_config(config).parts + getattr(of_decoder(config), "parts", ())
 
 
-def names_in(config: Mapping[str, Any]) -> list[str]:
-    """Returns the names of `all_parts`, without building them."""
-    parts = _split(f"{config['scheme']},{config.get('decoder_scheme', '')}", ",+")
-    return [name for part in parts for name in re.findall(r"\w+", part.partition("(")[0])]
+def names_in(config: Mapping[str, Any]) -> dict[str, set[str]]:
+    """Returns the names of `all_parts`, each with the options that brackets give all its parts."""
+    found: dict[str, set[str]] = {}
+    for part in _split(f"{config['scheme']},{config.get('decoder_scheme', '')}", ",+"):
+        if name := part.partition("(")[0].strip():
+            own = set(_in_brackets(part))
+            found[name] = found.get(name, own) & own
+    return found
 
 
 def _split(text: str, marks: str) -> list[str]:
