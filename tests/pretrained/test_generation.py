@@ -108,5 +108,4 @@ def test_against_transformers(name):
         (ids,) = peer.generate(**given, max_new_tokens=12, do_sample=False)
         new = ids[given.input_ids.shape[1] * chats :]
         expected.append(tokenizer.decode(new, skip_special_tokens=True))
-    print(expected)
     assert model.generate(prompts, max_length=12, chat=chats) == expected

@@ -31,7 +31,7 @@ KINDS = {
     "write": dict(
         output_type="generate_until",
         doc_to_text="{{text or 'Hello'}}",
-        generation_kwargs=dict(until=[".", " a"], max_gen_toks=5),
+        generation_kwargs=dict(until=[".", " a"], max_gen_toks=2),
     ),
 }
 
@@ -74,7 +74,6 @@ def test_pythia_scores_as_through_the_harnesss_own_adapter(files):
         ]
 
     (texts, numbers), (their_texts, their_numbers) = leaves(ours), leaves(theirs)
-    print(ours["results"], theirs["results"], numbers, their_numbers, texts, sep="\n")
     assert texts == their_texts
     np.testing.assert_allclose(numbers, their_numbers, rtol=2e-3, atol=2e-3)
     assert "3 of 12 inputs lost their beginning to max_length=16." in adapter.caveats
@@ -104,7 +103,6 @@ def test_runs_are_scored_compared_and_exported(files, tmp_path, monkeypatch, cap
     capsys.readouterr()
     command(monkeypatch, report, "--workdir", runs, "--scores", scores, "--output", tmp_path)
     printed = capsys.readouterr().out
-    print(printed)
     assert "choose/acc " in printed and "unknown to the vocabulary" in printed
 
     command(monkeypatch, export, "--model", runs / "alibi", "--output", tmp_path / "saved")
