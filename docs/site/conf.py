@@ -7,7 +7,7 @@ from typing import Any
 project = "relpos_jax"
 extensions = ["myst_nb"]
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/**.md", "docs/*.ipynb", "results/**.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/**.md", "docs/*.ipynb", "results/**.md"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # The tests run the notebook. The site shows its stored outputs.
 html_theme = "furo"
