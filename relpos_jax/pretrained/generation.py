@@ -88,11 +88,11 @@ def continuations(
     order = np.argsort([len(prompt) for prompt in prompts], kind="stable")
     written: dict[int, Ids] = {}
     for at in range(0, len(order), batch_size):
-        rows = np.resize(order[at : at + batch_size], min(batch_size, len(order)))
+        rows = np.resize(order[at : at + batch_size], min(batch_size, len(order))).tolist()
         ids = np.zeros((2, len(rows), width(max(len(prompts[i]) for i in rows), limit)), np.int32)
         for row, i in enumerate(rows):
             ids[0, row, : len(prompts[i])], ids[1, row, : len(prompts[i])] = prompts[i], 1
-        keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+        keys = None if key is None else jax.vmap(jax.random.fold_in, (None, 0))(key, np.array(rows))
         found = _generate(model, models.Tokens(*ids), keys, tuple((options | sampling).items()))
         if (found < 0).any():
             raise RunError("The model gives NaN on a prompt. Check its weights.")

@@ -62,7 +62,7 @@ class HarnessModel(TemplateLM):
         return ids if add_special_tokens is False else generation.opened(self.model.tokenizer, ids)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        def windows(text: str) -> list[tuple[None, Ids, Ids]]:
+        def windows(text: str) -> list[Any]:
             sizes = self.prefix_token_id, self.max_length, 1
             pairs = utils.get_rolling_token_windows(self.tok_encode(text), *sizes)
             return [(None, *utils.make_disjoint_window(pair)) for pair in pairs]

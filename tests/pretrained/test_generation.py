@@ -41,6 +41,13 @@ def test_each_prompt_is_framed_and_continued_until_one_of_the_models_ends(folder
     assert found == list(map(model.tokenizer.decode, cut))
 
 
+@pytest.mark.slow
+def test_a_short_prompts_padding_takes_no_room_in_a_window(folders):
+    model = pretrained.load(folders("mistral"))
+    written = [likeliest(model, ids, 6) for ids in model.tokenizer.frame(PROMPTS)[0]]
+    assert model.generate(PROMPTS, max_length=6) == list(map(model.tokenizer.decode, written))
+
+
 def test_a_runs_continuation_keeps_its_first_space_and_its_sample_in_any_batch():
     model, options = trained(rp.NoPE(), {}, "word"), dict(max_length=4, key=jax.random.key(1))
     model = model.replace(_tokenizer=dataclasses.replace(model.tokenizer, eos=None))

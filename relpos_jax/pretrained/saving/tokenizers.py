@@ -72,6 +72,7 @@ def _of_pieces(codec: PieceCodec) -> tokenizers.Tokenizer:
     stored = sentencepiece_model_pb2.ModelProto.FromString(codec.table.model)  # type: ignore[attr-defined]
     spec, pieces = stored.trainer_spec, [x.piece for x in stored.pieces]
     pieces[spec.eos_id] = "\n"
+    model: models.Model
     if spec.model_type == spec.UNIGRAM:
         model = models.Unigram(
             [(pieces[i], x.score) for i, x in enumerate(stored.pieces)], spec.unk_id
