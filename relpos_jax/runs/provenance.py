@@ -69,7 +69,8 @@ def of_code(kind: type) -> Fingerprint | None:
     if not (name and os.path.isfile(name)):  # It was typed at a prompt.
         return {"file": kind.__name__, "sha256": None}
     found = {(file := Path(name)): ""}
-    root = file.parents[kind.__module__.count(".") + (file.stem == "__init__")]
+    dotted = module.__spec__.name if module and module.__spec__ else kind.__module__  # python -m
+    root = file.parents[dotted.count(".") + (file.stem == "__init__")]
     while unread := [path for path, text in found.items() if not text]:
         tree = ast.parse(unread[0].read_bytes())
         found = dict.fromkeys(_imported(tree, unread[0], root), "") | found

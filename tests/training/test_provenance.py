@@ -168,6 +168,22 @@ def test_own_code_is_known_by_its_file_and_those_it_imports(
     assert provenance.of_code(Shaw) is None
 
 
+def test_a_script_that_is_run_as_a_module_is_hashed_with_its_package(tmp_path, monkeypatch):
+    (tmp_path / "lab/scripts").mkdir(parents=True)
+    (tmp_path / "lab/scripts/go.py").write_text(
+        "from relpos_jax.runs import provenance\nfrom .. import helping\n"
+        "class Mine: ...\nfound = provenance.of_code(Mine)"
+    )
+
+    def digest(text):
+        (tmp_path / "lab/helping.py").write_text(text)
+        return runpy.run_module("lab.scripts.go", run_name="__main__", alter_sys=True)["found"]
+
+    monkeypatch.syspath_prepend(tmp_path)
+    assert digest("x = 1") != digest("x = 2")
+    del sys.modules["lab"], sys.modules["lab.scripts"], sys.modules["lab.helping"]
+
+
 def test_the_package_is_known_by_its_source_wherever_it_lies(tmp_path):
     copy = shutil.copytree(
         Path(provenance.__file__).parents[1],
