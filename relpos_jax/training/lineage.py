@@ -1,5 +1,7 @@
 """What a run is made from, with the runs that it descends from, and what they have trained on."""
 
+import json
+
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
@@ -13,6 +15,7 @@ from relpos_jax.storage import trees
 from relpos_jax.tasks.base import Task
 
 _STARTS = ("init_from", "pretrained")
+_DESCRIBING = ("config.json", "model.json", "tokenizer.json", "tokenizer_config.json")
 
 
 def made_from(task: Task) -> provenance.MadeFrom:
@@ -29,7 +32,9 @@ def starting_weights(config: ConfigDict) -> provenance.MadeFrom:
     if not name:
         return {}
     if (parent := _parent(config)) is None:
-        return {part: {"file": name, "sha256": files.weights_sha256(name)}}
+        found = files.Files(name)
+        texts = (json.dumps(found.json(x), sort_keys=True) for x in _DESCRIBING if found.has(x))
+        return {part: provenance.fingerprint([files.weights_sha256(name), *texts], name)}
     theirs = finished.record(parent).get(provenance.KEY, {})
     weights = provenance.fingerprint([str(trees.read_params_notes(parent)["checksum"])], name)
     ancestry = {x: theirs[x] for x in ("train", *_STARTS) if x in theirs}
@@ -63,6 +68,11 @@ def trained_on(task: Task) -> np.ndarray | None:
     return None if own is None or theirs is None else np.concatenate([own, theirs])
 
 
+def has_parent(config: ConfigDict) -> bool:
+    part, name = _start(config)
+    return bool(name) and (part == "init_from" or loading.is_run(name))
+
+
 def _start(config: ConfigDict) -> tuple[str, str]:
     if config.train.init_from:
         return "init_from", config.train.init_from
@@ -71,9 +81,7 @@ def _start(config: ConfigDict) -> tuple[str, str]:
 
 def _parent(config: ConfigDict) -> epath.Path | None:
     """Returns the folder of the run that this one starts from, if it starts from a run."""
-    part, name = _start(config)
-    is_run = name and (part == "init_from" or loading.is_run(name))
-    return finished.serving(Folder(name).path) if is_run else None
+    return finished.serving(Folder(_start(config)[1]).path) if has_parent(config) else None
 
 
 def _has_the_same_data(task: Task, parent: epath.Path) -> bool:

@@ -88,6 +88,16 @@ def test_what_a_grandparent_trained_on_is_counted_and_never_held_out():
     )
 
 
+def test_an_ancestor_without_a_list_is_not_taken_to_have_seen_nothing():
+    for name, text in {"a": "p q r s", "b": "u v w x", "c": "p q"}.items():
+        Path(name).write_text(text)
+    trained("first", "a", "c")
+    Path("first", examples.FILE).unlink()
+    assert not training.evaluate("first").results["caveats"]
+    assert "may have trained on" in trained("second", "b", "c", parent="first").summary()
+    assert "may have trained on" in training.evaluate("second").summary()
+
+
 def prepared(name, changes):
     task = workspace.private_task(configs.load(f"runs/{name}/config.json", changes))
     warm_start.borrow_vocabulary(task)
@@ -161,6 +171,16 @@ def test_test_examples_from_the_training_file_are_counted(stored, name, endings)
         first = Path(f"data/train{ending}").read_text().split(end)[: 5 + (ending == ".tsv")]
         Path(f"data/test{ending}").write_text(end.join(first) + end)
     assert caveats.of(prepared(name, {}), epath.Path("new"), {})["test_in_training"] == 5
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json"])
+def test_a_pretrained_model_is_more_than_its_weights(stored, file):
+    config, path = configs.load("runs/retrofit/config.json"), Path("models/gpt2", file)
+    before, values = lineage.starting_weights(config), json.loads(path.read_text())
+    path.write_text(json.dumps(values, indent=7, sort_keys=True))
+    assert lineage.starting_weights(config) == before
+    path.write_text(json.dumps(values | {"edited": True}))
+    assert lineage.starting_weights(config) != before
 
 
 def test_a_sweep_notices_that_its_pretrained_weights_have_changed(stored):
