@@ -50,8 +50,10 @@ def of(parts: Iterable[Scheme]) -> dict[str, dict[str, Any]]:
 
 def named_by(config: Mapping[str, Any]) -> list[str]:
     """Returns the names in a config that may have the form `package.module:attribute`."""
-    data = config.get("data", {}) if config["task"] == "algorithmic" else {}
-    problems = ",".join(data.get(name, "") for name in ("problem", "extra_train", "extra_tests"))
+    # A task that is named by its class may be the algorithmic one too, or a subclass of it.
+    data = config.get("data", {})
+    given = (data.get(name) for name in ("problem", "extra_train", "extra_tests"))
+    problems = ",".join(text for text in given if isinstance(text, str))
     return [config["task"], *map(str.strip, problems.split(","))]
 
 

@@ -129,6 +129,8 @@ def _made_from(values: Values, record: Values, data: Values) -> Values:
 def _results(results: Values, beside: Beside) -> Values:
     made_from, caveats = _made_from(results, beside("config.json"), beside("data.json")), []
     train, test = (made_from.get(split, {}).get("file") for split in ("train", "test"))
+    if ":" in beside("config.json").get("task", ""):  # Only the user's task knew these.
+        results = results | {"compared_by": {"metric": None, "sha256": None}}
     if "init_from" in made_from and train and test == train:
         caveats.append(
             "The test examples were held out of the training file, and the run that this one "

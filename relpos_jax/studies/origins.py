@@ -10,6 +10,8 @@ from relpos_jax.training import caveats
 
 logger = logging.getLogger(__name__)
 
+_UNASKED = "The task was not asked whether the scores compare. For that, give --trust_code."
+
 
 def check_one_test_set(arms: list[Arm]) -> None:
     if len(versions := _versions(arms).get("test", {})) > 1:
@@ -33,6 +35,8 @@ def differences(arms: list[Arm]) -> list[str]:
     for title, run in runs.items():
         for sentence in caveats.sentences(run.results):
             said[sentence].append(title)
+        if run.compared_by and not run.compared_by["sha256"]:
+            said[_UNASKED].append(title)
     for sentence, titles in said.items():
         found.append(f"{'All runs' if len(titles) == len(runs) else '; '.join(titles)}: {sentence}")
     return found

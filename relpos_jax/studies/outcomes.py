@@ -160,7 +160,8 @@ def check_comparable(arms: list[Arm], metric: str) -> None:
     """Refuses a group whose runs show that they were not scored alike on one test set."""
     runs = [run for arm in arms for run in arm.finished]
     if all(run.compared_by for run in runs):
-        facts = [{"`scored_on`": run.results["compared_by"]["sha256"]} for run in runs]
+        known = filter(None, (run.results["compared_by"]["sha256"] for run in runs))
+        facts = [{"`scored_on`": digest} for digest in known]
     else:
         facts = [run.task.scored_on(run.results, metric) for run in runs]
     for name in dict.fromkeys(name for of_run in facts for name in of_run):

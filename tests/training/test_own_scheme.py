@@ -14,6 +14,7 @@ from relpos_jax import config as configs
 from relpos_jax import pretrained, training
 from relpos_jax.runs import code, neighbours
 from relpos_jax.schemes import SCHEMES
+from relpos_jax.tasks import TASKS, find
 from relpos_jax.training import evaluation
 from tests.training import with_files
 from tests.training.with_files import command
@@ -127,6 +128,7 @@ def test_a_main_script_is_never_run_again():
         ("language_model", {"position": {"scheme": "stretch"}}, False),
         ("language_model", {"task": "theirs:Task"}, False),
         ("algorithmic", {"data": {"extra_tests": "copy, theirs:problem"}}, False),
+        ("algorithmic", {"task": TASKS["algorithmic"], "data": {"problem": "theirs:f"}}, False),
     ],
 )
 def test_a_strangers_run_executes_nothing(run, changes, opens, monkeypatch):
@@ -134,6 +136,7 @@ def test_a_strangers_run_executes_nothing(run, changes, opens, monkeypatch):
         archive.extractall(filter="data")
     Path("theirs.py").write_text("open('executed', 'w')")
     monkeypatch.syspath_prepend(".")
+    find(run)  # Its module may be imported, as by an earlier run of a sweep.
     file = Path(f"runs/{run}/config.json")
     record = json.loads(file.read_text())
     record |= {name: record[name] | x if name != "task" else x for name, x in changes.items()}
@@ -146,8 +149,9 @@ def test_a_strangers_run_executes_nothing(run, changes, opens, monkeypatch):
             contextlib.nullcontext() if opens else pytest.raises(rp.InputError, match="trust_code")
         ):
             way()
-    if "task" not in changes:
-        command("report", f"--workdir={file.parent}", "--output=out")
+    command("report", f"--workdir={file.parent}", "--output=out", "--metric=steps")
+    is_unasked = changes.get("task") == "theirs:Task"
+    assert ("was not asked" in Path("out/report.md").read_text()) == is_unasked
     assert not Path("executed").exists()
 
 
