@@ -73,7 +73,11 @@ def find(name: str, encoding: str = "utf-8", column: str = "text") -> list[File]
 
         def read() -> Iterator[Fragment]:
             with paths.reading(epath.Path(shown)), system.open(path) as stream:
-                yield from _read(stream, shown, encoding, column)
+                fragments = _read(stream, shown, encoding, column)
+                if first := next(fragments, None):
+                    yield from itertools.chain([first], fragments)
+                elif len(found) > 1:
+                    logger.warning("warning: %s holds no document.", shown)
 
         return File([*(str(info.get(key)) for key in _STAMP), encoding, column], read)
 

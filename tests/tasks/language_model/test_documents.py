@@ -10,9 +10,9 @@ import pytest
 from etils import epath
 from scipy.special import log_softmax
 
-import relpos_jax as rp
 from relpos_jax import config as configs
 from relpos_jax import models, pretrained
+from relpos_jax.core.backends.report import recording
 from relpos_jax.errors import InputError
 from relpos_jax.runs import examples
 from relpos_jax.studies import report
@@ -20,7 +20,7 @@ from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.tasks.language_model import LanguageModel, preparation
 from relpos_jax.training import caveats
 from relpos_jax.training.devices import RowParallel
-from tests import finished
+from tests import emulated_cudnn, finished
 from tests.conformance import random_like
 from tests.data.test_documents import json_lines, parquet
 from tests.pretrained import tiny
@@ -145,6 +145,7 @@ def test_bits_per_byte_and_the_loss_by_position_are_the_literal_ones(tmp_path):
     assert f"{results['bits_per_byte']:.4f}" in summary and f"{means[-1]:.3f}" in summary
 
 
+@pytest.mark.slow
 def test_a_report_compares_vocabularies_by_bits_and_shows_the_positions(tmp_path):
     variants = []
     for size in (260, 270):
@@ -163,9 +164,12 @@ def test_a_report_compares_vocabularies_by_bits_and_shows_the_positions(tmp_path
     assert (tmp_path / "mine_1_loss_by_position.png").exists()
 
 
-def test_the_large_recipe_has_its_size():
-    config = configs.load("pretrain_124m")
-    model = models.Decoder(models.Architecture(50_257, rp.RoPE(), **config.model))
-    shapes = jax.eval_shape(model.init, jax.random.key(0), models.Tokens(np.zeros((1, 1), int)))
-    assert round(sum(x.size for x in jax.tree.leaves(shapes)) / 1e6) == 124
-    assert round(config.train.steps * config.data.rows * config.data.segment_length / 1e9) == 10
+def test_the_large_recipe_has_its_size_and_gets_flash_attention(tmp_path):
+    config = configs.load("pretrain_124m", {"data.tokenizer": str(tiny.write(tmp_path, "gpt2"))})
+    task = LanguageModel(config, epath.Path(tmp_path))
+    (batch,), shapes = task.sketch(), jax.eval_shape(task.init, jax.random.key(0))
+    size = sum(x.size for x in jax.tree.leaves(shapes)) + (50_257 - task.tokenizer.vocab_size) * 768
+    assert (round(size / 1e6), round(config.train.steps * batch["inputs"].size / 1e9)) == (124, 10)
+    with emulated_cudnn.with_library(), recording("cuda") as calls:
+        jax.eval_shape(task.loss, shapes, batch, None, jax.random.split(jax.random.key(0), 512))
+    assert [call.backend for call in calls.values()] == ["cudnn"]

@@ -148,6 +148,9 @@ def test_the_excerpt_of_wikitext_is_plain_prose(data_dir):
     train, valid, test = ("".join(x.texts(x.passages)).split("\n") for x in texts.values())
     assert train[0].startswith("Homarus gammarus, known as the European lobster or common lobster,")
     assert len(" ".join(train)) / len(" ".join(valid + test)) == pytest.approx(9, abs=0.01)
+    # The splits on which the manual's results were measured.
+    hashes = [preparation.source(x, True).fingerprint["sha256"][:12] for x in texts.values()]
+    assert hashes == ["8c73406c63e4", "66d236e49bcd", "4be36e0a1dae"]
     assert not any("@-@" in line or line.startswith("=") for line in train)
 
 
