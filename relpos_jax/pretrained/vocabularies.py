@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterable
+from typing import Any
 
 import tokenizers
 from etils import epath
@@ -67,7 +68,7 @@ def _of_bytes(texts: Iterable[str], size: int, kind: str) -> tokenizers.Tokenize
     # With room for every byte, no text is ever unknown.
     alphabet = every_byte if size >= len(every_byte) + 2 else []
     special = [_UNKNOWN, _END]
-    options = {"special_tokens": special, "initial_alphabet": alphabet, "show_progress": False}
+    options: Any = {"special_tokens": special, "initial_alphabet": alphabet, "show_progress": False}
     if kind == "bpe":
         table.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, **options))
         return table
