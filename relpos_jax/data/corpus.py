@@ -133,7 +133,7 @@ class Corpus:
         room, chosen = min(_HELD_OUT * self.size, most or self.size), {}
         for split, order in {"valid": fitting[0::2], "test": fitting[1::2]}.items():
             chosen[split] = order[: max(1, int(np.sum(np.cumsum(sizes[order]) <= room)))]
-        rest = ~np.isin(self.hashes, self.hashes[np.concatenate([*chosen.values()])])
+        rest: Any = ~np.isin(self.hashes, self.hashes[np.concatenate([*chosen.values()])])
         counts = map(len, chosen.values())
         logger.info("%d and %d documents of %s are held out.", *counts, self.name)
         return {
