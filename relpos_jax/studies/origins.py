@@ -33,7 +33,9 @@ def differences(arms: list[Arm]) -> list[str]:
     said = collections.defaultdict(list)
     runs = _titled(arms)
     for title, run in runs.items():
-        for sentence in caveats.sentences(run.results):
+        # The bundled tasks keep in `notes` what their summaries say about the scores.
+        notes = [] if ":" in run.settings["task"] else run.results.get("notes", [])
+        for sentence in [*notes, *caveats.sentences(run.results)]:
             said[sentence].append(title)
         if run.compared_by and not run.compared_by["sha256"]:
             said[_UNASKED].append(title)

@@ -88,6 +88,13 @@ def test_a_table_is_labelled_with_its_own_metrics_signature(one_run, tmp_path, m
         assert [label for label in labels if label in text] == own
 
 
+def test_a_tasks_doubt_about_its_score_stands_beside_the_table(one_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_figures", lambda *_: {})
+    results = Folder(tmp_path / "runs/only").results
+    versioned.write(results, versioned.read(results) | {"notes": ["BLEU means little here."]})
+    assert "All runs: BLEU means little here." in report.write([one_run], tmp_path, tmp_path, None)
+
+
 def two_variants(folder, texts, references):
     """Returns a sweep of one seed, with `texts` as its variants' translations."""
     for name, lines in texts.items():
