@@ -154,7 +154,8 @@ def attend(
     scheme, mask = positioning.scheme, keywords["mask"]
     is_square = mask is not None and mask.shape[2:] == (q.shape[1],) * 2 == (k.shape[1],) * 2
     if causal is None and cache is None and is_square and scheme.for_decoder() != scheme:
-        result = jax.lax.cond(jnp.triu(mask, 1).any(), lambda: under(False), lambda: under(True))
+        is_causal = ~jnp.triu(mask, 1).any((1, 2, 3))
+        result = meshes.if_all(is_causal, lambda _: under(True), lambda _: under(False), None)
     else:
         result = under(keywords["causal"])
     out, weights, filled = jax.tree.map(unflatten, result)

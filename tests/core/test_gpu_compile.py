@@ -64,8 +64,22 @@ def compile_step(topology="h100", scheme=None, shape=(4, 4096, 8, 64), split=Non
     )
 
 
+def compile_masked_layer():
+    """T5 has a causal form, so the layer branches on whether the mask is causal."""
+    mesh, layer = (
+        gpu_compiler.gpu_mesh("h100:2"),
+        rp.linen.MultiHeadAttention(1, position=rp.T5Bias()),
+    )
+    x, mask = jax.ShapeDtypeStruct((2, 8, 8), "float32"), jax.ShapeDtypeStruct((2, 1, 8, 8), bool)
+    variables = jax.eval_shape(layer.init, jax.random.key(0), x)
+    shardings = [NamedSharding(mesh, spec) for spec in (P(), P("batch"), P("batch"))]
+    step = jax.jit(lambda own, x, mask: layer.apply(own, x, mask=mask), in_shardings=shardings)
+    return step.lower(variables, x, mask).compile().as_text()
+
+
 def compile_all():
-    return {name: compile_step(**case) for name, case in CASES.items()}
+    steps = {name: compile_step(**case) for name, case in CASES.items()}
+    return steps | {"masked layer": compile_masked_layer()}
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +114,10 @@ def test_the_choice_between_padded_and_packed_rows_keeps_the_batch_split(found):
     assert (
         found["padded"].kernels == ["1,1,302,24"] * 4 and "all-gather" not in found["padded"].text
     )
+
+
+def test_so_does_a_layers_choice_between_causal_and_other_masks(found):
+    assert " conditional(" in found["masked layer"] and "all-gather" not in found["masked layer"]
 
 
 @pytest.mark.parametrize("name", ["length", "one key head", "wide on h100"])
