@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -317,6 +318,44 @@ def test_auto_leaves_cudnn_for_a_batch_that_is_packed_or_has_gaps(gpu):
     assert "dot_product_attention_bwd" in str(auto.trace(x, given).jaxpr)
 
 
+def test_a_cache_of_programs_can_tell_windows_apart_without_addresses(gpu):
+    rows = NamedSharding(mesh_of("Auto", x=2), ROWS)
+    x = jax.ShapeDtypeStruct((2, 16, 1, 8), "float16", sharding=rows)
+
+    def program(window):
+        step = jax.jit(lambda x: rp.attention(x, x, x, rp.Window(window), {}, causal=True))
+        text, addresses = re.subn(r'backend_config = "\d+"', "", step.lower(x).as_text())
+        assert addresses
+        return text
+
+    assert program(4) == program(4) != program(8)
+
+
+@pytest.mark.parametrize(
+    ("target", "chip", "width", "said"),
+    [
+        ("cuda", "7.5", 64, "dense .*A100 or later"),
+        ("cuda", "9.0", 256, ": cudnn$"),
+        ("cuda", "10.0", 128, ": cudnn$"),
+        ("cuda", "10.0", 256, "dense .*need a Hopper"),
+        ("cuda", "12.0", 136, "dense .*need a Hopper"),
+        ("tpu", "TPU v3", 64, "dense .*v4 or later"),
+        ("tpu", "TPU v4", 64, ": splash$"),
+    ],
+)
+def test_auto_asks_what_the_chip_can_do(target, chip, width, said, monkeypatch):
+    platform = "gpu" if target == "cuda" else "tpu"
+    device = types.SimpleNamespace(platform=platform, compute_capability=chip, device_kind=chip)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    # JAX lets heads of up to 256 through on Hopper and on all that came after it.
+    monkeypatch.setattr(emulated_cudnn.fused, "check_compute_capability", lambda least: True)
+    x = jax.ShapeDtypeStruct((1, 256, 1, width), "bfloat16")
+    with emulated_cudnn.with_library(), report.recording(target) as calls:
+        jax.eval_shape(lambda x: rp.attention(x, x, x), x)
+    (line,) = calls
+    assert re.search(said, line)
+
+
 def test_a_kernel_that_saves_something_else_is_refused(gpu, monkeypatch):
     attend_as_now = jax.nn.dot_product_attention
 
@@ -347,6 +386,8 @@ def test_a_kernel_that_saves_something_else_is_refused(gpu, monkeypatch):
             "cudnn .*packed",
         ),
         ("tpu", rp.T5Bias() + rp.Sink(), (1, 4096, 2, 64), {"causal": True}, "causal.*: splash$"),
+        ("tpu", rp.NoPE(), (1, 256, 1, 512), {}, "dense .*at most 256 wide"),
+        ("tpu", rp.NoPE(), (1, 2**19, 1, 8), {}, "blockwise .*beyond 262,144"),
         ("default", rp.NoPE(), (1, 4096, 2, 64), {}, "blockwise .*no flash kernel"),
     ],
 )

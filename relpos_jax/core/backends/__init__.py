@@ -20,7 +20,7 @@ from relpos_jax.core.backends import (
     tpu,
 )
 from relpos_jax.core.backends.features import Feature
-from relpos_jax.core.backends.flash import cudnn
+from relpos_jax.core.backends.flash import cudnn, splash
 from relpos_jax.core.inputs import Attended, AttentionInputs
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Scheme
@@ -55,7 +55,7 @@ BACKENDS = {
     "cudnn": Backend(
         flash.on_cudnn, _OF_FLASH | {Feature.FLOAT16}, ("cuda",), cudnn.check, cudnn.unpacked_rows
     ),
-    "splash": Backend(flash.on_splash, _OF_FLASH | {Feature.FLOAT32}, _TPU),
+    "splash": Backend(flash.on_splash, _OF_FLASH | {Feature.FLOAT32}, _TPU, splash.check),
     "pallas_tpu": Backend(tpu.attend, _OF_KERNELS | {Feature.SLOPES, Feature.FLOAT32}, _TPU),
 }
 FLASH = {"cuda": "cudnn", "tpu": "splash"}

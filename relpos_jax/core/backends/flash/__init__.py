@@ -38,6 +38,8 @@ def on_splash(inputs: AttentionInputs) -> Attended:
 def why_not_worthwhile(inputs: AttentionInputs) -> str | None:
     """These rules count bytes and products. None has been timed on an accelerator."""
     shorter, longer = sorted((inputs.q.shape[1], inputs.k.shape[1]))
+    if inputs.platform == "tpu" and longer > splash.LONGEST:
+        return f"its table of blocks may not fit the chip beyond {splash.LONGEST:,} tokens"
     plans = set(_stretches(inputs).values())
     columns = max(sum(len(s.labels) for s in plan) for plan in plans)
     if longer > 4 * shorter and any((s.low, s.high) != (None, None) for x in plans for s in x):

@@ -92,7 +92,7 @@ def _run_whole(
 
     run_pass = functools.partial(vendor.run_pass, functools.partial(_attend, shape))
     arrays = jax.tree.map(lambda x: fitted(x, width), (of_queries, of_keys))
-    results = vendor.folding_vmap(functools.partial(_on_devices, run_pass))(*arrays, lengths)
+    results = vendor.folding_vmap(functools.partial(_on_devices, run_pass, shape))(*arrays, lengths)
     widths = ((of_k,), (of_k, of_v)) if results[1] else ((of_v, 0), ())
     return jax.tree.map(fitted, results, widths)
 
@@ -110,7 +110,7 @@ def _attend(shape: Shape, q: Array, k: Array, v: Array, *lengths: Array) -> Arra
     )
 
 
-def _on_devices(function: Callable[..., Any], *arrays: Any) -> Any:
+def _on_devices(function: Callable[..., Any], shape: Shape, *arrays: Any) -> Any:
     """Splits the rows and the heads as the compiler has split the queries', and gathers the rest.
 
     JAX's own rule raises where the length is split, or the keys are not split like the queries.
@@ -118,6 +118,9 @@ def _on_devices(function: Callable[..., Any], *arrays: Any) -> Any:
     if jax.sharding.get_abstract_mesh().manual_axes:  # There the compiler takes no such rule.
         return kernels.on_each_device(lambda arrays: function(*arrays), arrays)
     key_heads = arrays[1][0].shape[2]
+
+    def untagged(*arrays: Any) -> Any:
+        return function(*arrays[:-1])
 
     def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
         rows, _, heads, _ = getattr(operands[0][0].sharding, "spec", [None] * 4)
@@ -130,7 +133,7 @@ def _on_devices(function: Callable[..., Any], *arrays: Any) -> Any:
         def split(x: Any) -> Any:  # A program without a mesh splits nothing.
             return x.sharding if mesh.empty else NamedSharding(mesh, PartitionSpec(*specs[x.ndim]))
 
-        return mesh, function, *jax.tree.map(split, (results, operands))
+        return mesh, untagged, *jax.tree.map(split, (results, operands))
 
     def rule(mesh: Any, operands: Any, results: Any) -> str:
         def axes(index: int, x: Any) -> str:
@@ -140,9 +143,11 @@ def _on_devices(function: Callable[..., Any], *arrays: Any) -> Any:
         named = [axes(*x) for x in enumerate([*operands, *results])]
         return f"{', '.join(named[: len(operands)])} -> {', '.join(named[len(operands) :])}"
 
-    splitting = custom_partitioning(lambda *arrays: function(*arrays))
+    splitting = custom_partitioning(untagged)
     splitting.def_partition(partition, sharding_rule=rule)
-    return splitting(*arrays)
+    # JAX's cache of compiled programs knows `function` at most by its address. Without this tag,
+    # it could hand over the program of another window.
+    return splitting(*arrays, jnp.full(len(arrays[0][0]), shape.window or -shape.causal, jnp.int32))
 
 
 def _devices(mesh: Any, axes: Any) -> int:

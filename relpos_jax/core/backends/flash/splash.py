@@ -16,7 +16,23 @@ from relpos_jax.core.backends import kernels
 from relpos_jax.core.backends.flash import vendor
 from relpos_jax.core.backends.flash.kernel import Ids, Kernel, Shape
 from relpos_jax.core.backends.flash.vendor import Arrays
+from relpos_jax.core.inputs import AttentionInputs
 from relpos_jax.core.visibility import HIDDEN
+from relpos_jax.errors import InputError
+
+_WIDEST = 256
+"""Wider blocks of 512 tokens would about fill the 16 MiB that a kernel gets of a v4 or v5e."""
+
+LONGEST = 2**18
+"""Splash keeps 3 bytes for each pair of blocks in the chip's 1 MiB of scalar memory."""
+
+
+def check(inputs: AttentionInputs) -> None:
+    """Raises where the TPU's compiler is expected to fail."""
+    if any(device.device_kind in ("TPU v2", "TPU v3") for device in jax.local_devices()):
+        raise InputError("it needs a TPU v4 or later")
+    if max(inputs.k.shape[3], inputs.v.shape[3]) > _WIDEST:
+        raise InputError(f"heads may be at most {_WIDEST} wide")
 
 
 @functools.cache
