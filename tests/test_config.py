@@ -1,3 +1,4 @@
+import copy
 import sys
 
 import pytest
@@ -118,6 +119,9 @@ def test_an_option_of_a_scheme_that_is_not_used_is_refused(tmp_path):
         with pytest.raises(InputError, match=r"position\.(rope|shaw)\.\w+ is .* does not use"):
             training.check_config(idle)
     # What a file has set for its own scheme may stay behind.
+    copied = copy.deepcopy(config.load("ud_ewt"))
+    copied.position.scheme = "t5"
+    training.check_config(copied)
     (tmp_path / "swapped.py").write_text(
         base + "    config.position.scheme = 't5'\n    return config"
     )

@@ -25,6 +25,9 @@ INCIDENTAL = frozenset(
 CHANGEABLE = INCIDENTAL | {"train.steps", "train.eval_every", "train.checkpoint_every"}
 """The fields that may differ when a run resumes."""
 
+_ever_accepted: set[tuple[str, str]] = set()
+"""Serves a copy of a config, which loses what `accept` has noted on the original."""
+
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the leaves of nested dicts by dotted name."""
@@ -71,19 +74,21 @@ def identity(config: ConfigDict) -> str:
 def unread(config: ConfigDict) -> dict[str, Any]:
     """Returns the options that have been set in vain: for no scheme that the config has had."""
     usual, read = flatten({"position": default_options()}), read_by(config)
-    known = usual | vars(config).get("_accepted", {})
+    known = vars(config).get("_accepted", _ever_accepted)
     options = flatten({"position": with_tuples(config.position.to_dict())})
     return {
         name: value
         for name, value in options.items()
-        if name not in read and value not in (usual.get(name, value), known.get(name))
+        if name not in read and value != usual.get(name, value) and (name, repr(value)) not in known
     }
 
 
 def accept(config: ConfigDict, names: Iterable[str]) -> None:
     """Lets these fields keep their values whatever the scheme, as when a flag swaps a file's."""
     values = flatten(with_tuples(config.to_dict()))
-    vars(config).setdefault("_accepted", {}).update({name: values[name] for name in names})
+    accepted = {(name, repr(values[name])) for name in names}
+    vars(config).setdefault("_accepted", set()).update(accepted)
+    _ever_accepted.update(accepted)
 
 
 def refuse(options: Mapping[str, Any], readers: str) -> None:

@@ -23,8 +23,15 @@ logger = logging.getLogger(__name__)
 Output = Iterable[tuple[int, Mapping[str, bytes]]]
 """How many bytes of text have been dealt with, and what to append to each file for them."""
 
-_FORMAT = 1
-"""Raise this when the same key would give other files."""
+_MAKERS = (
+    "data/cache",
+    "data/corpus",
+    "data/documents",
+    "data/text",
+    "pretrained/tokenizer",
+    "pretrained/vocabularies",
+)
+"""After an edit to one of these modules, the same key might give other files."""
 _PROGRESS, _SAVE_EVERY_SECONDS = "progress.json", 5
 
 
@@ -35,7 +42,8 @@ def built(
 
     An interrupted build goes on after the last step that it saved. Other processes wait for it.
     """
-    name = hashlib.sha256(json.dumps([_FORMAT, key]).encode()).hexdigest()[:32]
+    source = [(Path(__file__).parents[1] / f"{name}.py").read_text("utf-8") for name in _MAKERS]
+    name = hashlib.sha256(json.dumps([source, key]).encode()).hexdigest()[:32]
     folder = Path(paths.cache(), "corpora", name)
     if _progress(folder)[0] == steps:
         return folder
