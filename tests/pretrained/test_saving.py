@@ -99,6 +99,7 @@ def test_what_a_config_cannot_say_moves_into_the_weights(tmp_path):
     again = pretrained.load(tmp_path)
     np.testing.assert_allclose(logits(again), logits(model), atol=1e-4)
     assert again.arch.tied
+    assert json.loads((tmp_path / "config.json").read_text())["max_position_embeddings"] == 4 * 8
     assert again.tokenizer.encode(TEXTS) == model.tokenizer.encode(TEXTS)
 
 

@@ -109,6 +109,10 @@ def _config(name: str, model: Model) -> dict[str, Any]:
             config[key] = values[key]
     if model.train_length and not model.length_limit:
         config["max_position_embeddings"] = model.train_length
+    if (scaling := config.get("rope_scaling") or {}).get("rope_type") == "yarn":
+        # Some versions of transformers 4 put the ratio of the two lengths in place of the factor.
+        stretched = scaling["factor"] * scaling["original_max_position_embeddings"]
+        config["max_position_embeddings"] = round(stretched)
     return config
 
 
