@@ -123,16 +123,20 @@ class Corpus:
         """Holds out two parts of 5%, or of `most` bytes if that is less and not 0.
 
         They are the documents with the lowest hashes, so neither a seed nor the order of the files
-        has a say, and no copy of them is trained on. If too few fit, they are the corpus's end.
+        has a say, and no copy of them is trained on. A part of one document may exceed the 5%.
+        If too few fit, they are the corpus's end.
         """
         sizes = np.diff(self.spans)[:, 0] + 1
         _, distinct = np.unique(self.hashes, return_index=True)
-        fitting = distinct[sizes[distinct] <= (most or self.size)]
-        if len(fitting) < 2 or len(distinct) < 3:
-            return self._split_at_end(most)
+        fitting = distinct[sizes[distinct] <= min(most or self.size, self.size / 3)]
         room, chosen = min(_HELD_OUT * self.size, most or self.size), {}
         for split, order in {"valid": fitting[0::2], "test": fitting[1::2]}.items():
-            chosen[split] = order[: max(1, int(np.sum(np.cumsum(sizes[order]) <= room)))]
+            count = np.sum(np.cumsum(sizes[order]) <= room)
+            # A note among books is too little to score on. The next document is then a long one.
+            is_enough = sizes[order[:count]].sum() >= room / 10
+            chosen[split] = order[:count] if is_enough else order[count : count + 1]
+        if len(distinct) < 3 or not all(map(len, chosen.values())):
+            return self._split_at_end(most)
         rest: Any = ~np.isin(self.hashes, self.hashes[np.concatenate([*chosen.values()])])
         counts = map(len, chosen.values())
         logger.info("%d and %d documents of %s are held out.", *counts, self.name)

@@ -138,8 +138,9 @@ def _read(stream: Any, name: str, encoding: str, column: str) -> Iterator[Fragme
     elif suffix in _OTHER_TABLES:
         raise InputError(f"{name} cannot be read. Save it as Parquet or JSON Lines. {_AS_TEXT}")
     else:
-        groups = text.arriving_lines(stream, name, encoding, option="--config.data.encoding")
-        has_rows = _FORMATS.get(suffix) == "JSON Lines"
+        has_rows, option = _FORMATS.get(suffix) == "JSON Lines", "--config.data.encoding"
+        # Rows are normalised once parsed, or an accent could join the letter of an escape.
+        groups = text.arriving_lines(stream, name, encoding, option=option, nfc=not has_rows)
         yield from (_json_lines if has_rows else _plain)(groups, name, column)
 
 

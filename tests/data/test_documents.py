@@ -132,6 +132,21 @@ def test_whole_documents_are_held_out_whatever_their_order_and_with_their_copies
     assert held[0] == held[1]
 
 
+def test_neither_a_note_among_books_nor_most_of_the_text_is_held_out(tmp_path):
+    notes, books = [f"note {i}" for i in range(6)], [f"book {i} " * 1000 for i in range(9)]
+    corpus = corpus_of(tmp_path, {"a.jsonl": json_lines(notes + books)})
+    for most, size in {1000: pytest.approx(1000, abs=9), 10_000: 7001}.items():
+        assert [x.size for x in corpus.split(most).values()][1:] == [size, size]
+    for i in range(4):
+        corpus = corpus_of(tmp_path, {f"{i}.jsonl": json_lines([books[i], *notes[:2]])})
+        assert corpus.split(0)["train"].size > 0.8 * corpus.size
+
+
+def test_an_accent_does_not_join_an_escape(tmp_path):
+    row = json.dumps({"text": "e\u0301\n\u0301"}, ensure_ascii=False)
+    assert texts(corpus_of(tmp_path, {"a.jsonl": row.encode()})) == ["é\n\u0301"]
+
+
 @pytest.mark.parametrize("separator", [" ", "\n"])
 def test_the_end_of_one_long_document_is_held_out(tmp_path, separator):
     whole = separator.join(f"{'é' if i < 99_000 else ''}{i}" for i in range(200_000))
