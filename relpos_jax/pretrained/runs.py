@@ -73,7 +73,9 @@ def load_run(folder: epath.Path) -> Model:
         arch = Architecture(tokenizer.vocab_size, scheme, **config["model"])
         model, shapes = Model({}, "causal", arch, tokenizer), param_shapes("causal", arch)
     if config["task"] == "language_model":
-        length = config["data"]["segment_length"] + config["data"]["memory_length"]
+        # Absolute positions restart in each segment, so a memory trains no later ones.
+        remembers = not model.arch.position.is_absolute(model.arch.features)
+        length = config["data"]["segment_length"] + config["data"]["memory_length"] * remembers
         # Fine-tuning on shorter texts leaves a model its positions, unless it fades them.
         before = 0 if config["pretrained"]["fade_steps"] else model.train_length or 0
         model = model.replace(train_length=max(length, before))

@@ -34,6 +34,10 @@ def read(data: ConfigDict, wanted: Collection[str]) -> dict[str, Corpus]:
 
     def of(name: str, files: list[documents.File], squeeze: bool = False) -> Corpus:
         corpus = Corpus.read(name, files, squeeze and by_line(data))
+        if by_line(data) and corpus.kind == documents.IDS:
+            raise InputError(
+                f"{name} holds token ids, which have no lines. Set data.by_line=false."
+            )
         return corpus.joined() if by_line(data) else corpus
 
     def given(split: str) -> list[documents.File]:
@@ -142,13 +146,18 @@ def counts(corpus: Corpus, tokenizer: Tokenizer, ids: Ragged) -> dict[str, int |
     found: dict[str, int | None] = {"tokens": len(ids.values), "words": None, "bytes": None}
     found["unknown_tokens"] = int(np.sum(ids.values == tokenizer.unknown))
     if corpus.kind != documents.IDS:
-        texts = corpus.texts(corpus.passages)
-    elif isinstance(tokenizer.codec, HubCodec):
-        texts = (tokenizer.decode(ids[i][:-1]) for i in range(len(ids)))
+        texts, ends = corpus.texts(corpus.passages), len(ids)
+    elif isinstance(codec := tokenizer.codec, HubCodec):
+        # The spelling of a special token, such as an end within a row, is no part of the text.
+        texts = (codec.table.decode(ids[i].tolist(), True) for i in range(len(ids)))
+        ends = int(np.sum(ids.values == tokenizer.eos))
     else:
         return found
     sizes = [(len(text.split()) + text.count("\n"), len(text.encode())) for text in texts]
-    words, size = (np.sum(sizes, 0) + len(ids)).tolist()
+    words, size = (np.sum(sizes, 0) + ends).tolist()
+    if tokenizer.by_line and corpus.kind != documents.IDS and not found["unknown_tokens"]:
+        # The white space that it drops is not predicted, so it must not spread the loss thinner.
+        size = len(tokenizer.decode(ids.values).encode())
     return found | {"words": words, "bytes": size}
 
 

@@ -1,5 +1,6 @@
 """The language-modelling task: its model, loss and perplexities."""
 
+import dataclasses
 import functools
 import io
 import logging
@@ -15,6 +16,8 @@ import tqdm
 from relpos_jax import models, pretrained, schemes
 from relpos_jax.data.corpora import SPLITS
 from relpos_jax.data.corpus import Corpus
+from relpos_jax.data.documents import IDS
+from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.splits import FIELDS, PREFIXES
 from relpos_jax.errors import InputError
 from relpos_jax.metrics import tables
@@ -69,6 +72,12 @@ class LanguageModel(Task):
         corpora = preparation.read(data, SPLITS)
         if learns := self._is_new and not tuning:
             self.tokenizer = preparation.new_tokenizer(data, corpora)
+        is_text = corpora["train"].kind != IDS
+        if is_text and self._ends_lines and not (data.attend_across or preparation.by_line(data)):
+            raise InputError(
+                "data.attend_across=false would keep attention within each line, since this "
+                "vocabulary ends lines and documents alike. Use another, or set data.by_line=true."
+            )
         self._take(corpora, SPLITS)
         # On a shorter ring, rows would overlap, or find their own targets in their memory.
         needed = max(data.rows * data.segment_length, data.segment_length + data.memory_length + 1)
@@ -111,9 +120,9 @@ class LanguageModel(Task):
         self._documents = {
             x: preparation.tokens(corpora[x], self.tokenizer, by_line) for x in splits
         }
-        self._counts = {}
+        self._counts, tokenizer = {}, dataclasses.replace(self.tokenizer, by_line=self._ends_lines)
         for split in filter(PREFIXES.__contains__, splits):
-            counts = preparation.counts(corpora[split], self.tokenizer, self._documents[split])
+            counts = preparation.counts(corpora[split], tokenizer, self._documents[split])
             self._counts |= {PREFIXES[split] + name: count for name, count in counts.items()}
 
     def _longest(self, split: str) -> int:
@@ -241,6 +250,10 @@ class LanguageModel(Task):
         return pretrained.Tuning(self.config, self.folder) if self.config.pretrained.model else None
 
     @property
+    def _ends_lines(self) -> bool:
+        return self.tokenizer.by_line or preparation.by_line(self.config.data)
+
+    @property
     def _context(self) -> Context:
         return contexts.of_training(self.config)
 
@@ -278,6 +291,10 @@ class LanguageModel(Task):
             return functools.partial(parallel(self._scorers(memory)), params)
 
         documents = self._documents[split]
+        if not self._ends_lines:  # A row of ids may hold many documents.
+            ends = np.flatnonzero(documents.values == self.tokenizer.eos) + 1
+            lengths = np.diff(ends, prepend=0)
+            documents = Ragged(documents.values, ends - lengths, lengths)
         return stretches.by_position(documents, options, self._context, not obstacle, scorer)
 
     def _token_losses(

@@ -94,6 +94,41 @@ def test_a_published_tokenizer_on_a_long_document_and_on_its_own_ids(tmp_path):
         prepared(tmp_path, bad, "c.parquet", "d")
 
 
+def test_ends_within_a_row_of_ids_part_documents_and_are_one_byte_each(tmp_path):
+    source = tiny.write(tmp_path / "gpt2", "gpt2")
+    theirs, texts = pretrained.load(source).tokenizer, list("abcabcabcabc")
+    row = [i for x in theirs.encode(texts) for i in (*x, theirs.eos)]
+    files = {f"data.{split}": str(tmp_path / "a.parquet") for split in ("valid", "test")}
+    task = prepared(
+        tmp_path, parquet([row]), "a.parquet", **files, **{"data.tokenizer": str(source)}
+    )
+    # Any losses will do, so no model is run.
+    results = task.test(None, lambda _: lambda _, batch: np.ones(batch["targets"].shape))
+    assert results["bytes"] == 24 and results["by_position"] is None
+    with pytest.raises(InputError, match="have no lines"):
+        prepared(tmp_path, name="a.parquet", **{"data.by_line": True})
+
+
+def test_a_vocabulary_of_words_gets_no_credit_for_white_space_and_knows_no_documents(tmp_path):
+    content, words = json_lines(["a   b\n    a"] * 9), {"data.vocab_kind": "word"}
+    files = {f"data.{split}": str(tmp_path / "a.jsonl") for split in ("valid", "test")}
+    task = prepared(tmp_path, content, **files, **words)
+    corpus = preparation.read(task.config.data, ["test"])["test"]
+    ids = preparation.tokens(corpus, task.tokenizer, False)
+    assert preparation.counts(corpus, task.tokenizer, ids)["bytes"] == 9 * len("a b\na\n")
+    with pytest.raises(InputError, match="within each line"):
+        prepared(tmp_path, **files, **words, **{"data.attend_across": False})
+
+
+@pytest.mark.parametrize(("scheme", "length"), [("rope", 7), ("sinusoidal", 4), ("learned", 4)])
+def test_a_memory_does_not_lengthen_what_absolute_positions_were_trained_on(
+    tmp_path, scheme, length
+):
+    task = prepared(tmp_path, **{"position.scheme": scheme, "data.memory_length": 3})
+    finished.store(task, random_like(jax.eval_shape(task.init, jax.random.key(0))))
+    assert pretrained.load(task.folder).train_length == length
+
+
 def test_the_named_corpora_have_their_published_parts(data_dir, tmp_path):
     task = LanguageModel(configs.load("pretrain", {"data.corpus": "jsb"}), epath.Path(tmp_path))
     task.prepare()
