@@ -30,6 +30,7 @@ _MAKERS = (
     "data/text",
     "pretrained/tokenizer",
     "pretrained/vocabularies",
+    "tasks/language_model/preparation",
 )
 """After an edit to one of these modules, the same key might give other files."""
 _PROGRESS, _SAVE_EVERY_SECONDS = "progress.json", 5
