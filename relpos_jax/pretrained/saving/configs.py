@@ -101,7 +101,7 @@ def _config(name: str, model: Model) -> dict[str, Any]:
     }
     offer = _Offer(family.config(values | ids | {"tie_word_embeddings": model.arch.tied}))
     family.architecture(offer)
-    config = {"model_type": name, "tie_word_embeddings": model.arch.tied, **ids}
+    config: dict[str, Any] = {"model_type": name, "tie_word_embeddings": model.arch.tied, **ids}
     if model.arch.conventions.logits:
         config["architectures"] = [_CLASSES[name]]
     for key in sorted(values.keys() & offer.read):
