@@ -35,7 +35,7 @@ def modules_import() -> None:
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            if error.name != "torch":  # which only a benchmark's rival needs
+            if error.name not in ("torch", "lm_eval"):  # for a benchmark's rival, and in an extra
                 raise
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,8 @@ def texts(
         raise InputError("This is a masked model, which cannot write. Give a causal one.")
     if isinstance(prompts, str):
         raise InputError("prompts is one string; give a list of them.")
+    # Training text is read in NFC.
+    prompts = [unicodedata.normalize("NFC", x) if isinstance(x, str) else x for x in prompts]
     if chat:
         ids = tokenizer.encode([chats.render(tokenizer, prompt) for prompt in prompts])
     elif len(plain := [x for x in prompts if isinstance(x, str)]) < len(prompts):

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import sys
+import unicodedata
 
 import jax
 import numpy as np
@@ -37,7 +38,8 @@ def test_each_prompt_is_framed_and_continued_until_one_of_the_models_ends(folder
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
     cut = [ids[: next((at for at, i in enumerate(ids) if i in ends), 6)] for ids in written]
     assert len(cut[0]) < 6 and any(cut)
-    found = pretrained.load(tmp_path).generate(PROMPTS, max_length=6)
+    decomposed = [unicodedata.normalize("NFD", prompt) for prompt in PROMPTS]
+    found = pretrained.load(tmp_path).generate(decomposed, max_length=6)
     assert found == list(map(model.tokenizer.decode, cut))
 
 
