@@ -1,6 +1,7 @@
 """Sets up JAX before any test imports it. Child processes inherit the same settings."""
 
 import importlib.util
+import logging
 import os
 import runpy
 import signal
@@ -65,6 +66,12 @@ def restore_the_table_of_schemes_and_withdraw_consent():
     SCHEMES.update(before)
     code.trusted.set(False)
     code.allowed.set(())
+
+
+@pytest.fixture(autouse=True)
+def let_the_trainer_log_again():
+    yield
+    logging.getLogger("relpos_jax.training").setLevel(logging.NOTSET)  # `relpos check` quiets it.
 
 
 def has_gpu_compiler():

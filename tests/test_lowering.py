@@ -14,6 +14,8 @@ from relpos_jax.training.devices import PLACEMENTS
 from relpos_jax.training.step import initial_state, train_step
 from tests.core.test_tpu_compile import training_step
 
+pytestmark = pytest.mark.slow
+
 
 def lowered(function, *arguments, platforms):
     traced = function.trace(*arguments)

@@ -61,6 +61,7 @@ def test_a_second_call_outside_jit_compiles_nothing(length, caplog):
     assert not compilations()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("logits", "kv_heads"), [(200, 4), (100, 2), (200, 2), pytest.param(800, 2, marks=slow)]
 )
@@ -99,7 +100,8 @@ def test_tables_may_be_numpy_arrays():
 @pytest.mark.parametrize(("length", "loops"), [(256, ""), (300, "cpu"), (400, "cpu tpu")])
 def test_auto_chooses_by_length_and_platform(length, loops):
     x = jax.ShapeDtypeStruct((2, length, 8, 4), "float32")
-    traced = jax.jit(lambda x: rp.attention(x, x, x)).trace(x)
+    mask = np.arange(length) > 0  # which no flash kernel takes
+    traced = jax.jit(lambda x: rp.attention(x, x, x, mask=mask)).trace(x)
     for name in ("cpu", "tpu"):
         assert ("while" in traced.lower(lowering_platforms=(name,)).as_text()) == (name in loops)
 

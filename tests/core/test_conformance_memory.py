@@ -8,6 +8,8 @@ import pytest
 
 import relpos_jax as rp
 
+pytestmark = pytest.mark.slow
+
 HEADS, HEAD_DIM = 2, 32
 
 

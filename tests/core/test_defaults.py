@@ -103,6 +103,7 @@ def test_the_forget_gates_are_as_exact_after_a_million_tokens():
     assert_close(attend(scheme, arrays, causal=True, implementation="dense"), expected, 2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 def test_every_product_of_every_scheme_takes_the_precision(implementation):
     scheme = rp.RoPE(clip=2) + small("xl+fire+inkling+grid+cope+deberta+t5+forgetting")

@@ -68,6 +68,7 @@ def test_a_kernel_takes_any_positions_that_only_rotate():
     check(rp.RoPE(), arrays, "pallas", kv_positions=GAPPED, kv_segment_ids=IDS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("implementation", "size"),
     [

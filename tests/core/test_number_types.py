@@ -12,6 +12,8 @@ from relpos_jax import models
 from relpos_jax.models import Tokens
 from tests.conformance import assert_close, operands, random_like
 
+pytestmark = pytest.mark.slow
+
 QKV = operands(rp.NoPE(), 1, 3, 3, 2, 4)
 IDS = np.array([[3, 97, 120]], np.int32)
 HUGE = np.array([[1, 2, 2**32 + 1]])

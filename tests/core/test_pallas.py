@@ -14,6 +14,8 @@ from relpos_jax.core.visibility import Visibility
 from relpos_jax.errors import InputError
 from relpos_jax.schemes import Tables, Terms
 
+pytestmark = pytest.mark.slow
+
 HEADS, WIDTH = 2, 8
 ALL = ("table_q", "key_table", "value_table", "bias", "slopes")
 SHAW = ("key_table", "value_table")
@@ -123,7 +125,6 @@ def test_matches_the_formula(terms, n, m, left, right, causal, segments):
     check(terms, n, m, left, right, causal, segments)
 
 
-@slow
 @pytest.mark.parametrize("seed", range(8))
 def test_matches_the_formula_on_random_geometry(seed):
     rng = np.random.default_rng(seed)
@@ -132,7 +133,6 @@ def test_matches_the_formula_on_random_geometry(seed):
     check(terms, n, n + extra, left, right, seed % 2 == 1, seed % 4 > 1, block=4 * (1 + seed % 3))
 
 
-@slow
 def test_matches_the_formula_with_the_tile_of_a_tpu():
     check(ALL, 700, 700, 130, 16, False, True, tile=128, block=None, table_heads=1)
 
@@ -188,7 +188,10 @@ def test_attention_gives_what_the_dense_form_gives(scheme, causal, value_width):
 
     def run(implementation, q, k, v, **tables):
         params = tree.unflatten(tables[str(i)] for i in range(len(leaves)))
-        options = dict(causal=causal, kv_segment_ids=packed(150, 270)[1])
+        ids = packed(150, 270)[1]
+        options = dict(
+            causal=causal, kv_segment_ids=ids, q_segment_ids=None if causal else ids[:, -150:]
+        )
         v = v[..., :value_width]
         out = rp.attention(q, k, v, scheme, params, implementation=implementation, **options)
         return jnp.pad(out, [(0, 0)] * 3 + [(0, WIDTH - value_width)])
@@ -210,7 +213,7 @@ def test_attention_gives_what_the_dense_form_gives(scheme, causal, value_width):
             dict(kv_positions=np.int32([[0, 2, 5]])),
         ),
         ("graph edges", rp.Graph(2), "float32", dict(edges=np.zeros((1, 3, 3), np.int32))),
-        ("a score function", rp.TransformerXL(), "float32", {}),
+        ("`bias`, or a score function", rp.TransformerXL(), "float32", {}),
         ("float16", rp.NoPE(), "float16", {}),
     ],
 )

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
 
+pytestmark = pytest.mark.slow
+
 BATCH, HEADS, KV_HEADS, WIDTH = 4, 4, 2, 4
 # Between them, every kind of term and every per-row argument.
 SCHEMES = {
@@ -96,7 +98,6 @@ def make_mesh(axis_types):
     return jax.make_mesh((2, 2), ("data", "model"), axis_types)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", [DENSE, BLOCKWISE], ids=name)
 def test_vmap(case):
     def mapped(params, qkv, rows):
@@ -106,7 +107,6 @@ def test_vmap(case):
     assert_close(jax.jit(with_gradients(mapped))(*operands(case)), expected(case))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", [DENSE, BLOCKWISE], ids=name)
 def test_pmap(case):
     params, *batch = operands(case)
@@ -167,7 +167,6 @@ def test_explicit_axes_need_no_set_mesh_and_a_split_batch_stays_split():
     assert not re.search("all-gather|all-to-all", compiled.as_text())
 
 
-@pytest.mark.slow
 def test_a_loop_carries_a_cache_over_explicit_axes():
     scheme = SCHEMES["tables"]
     params, qkv, _ = operands(DENSE)

@@ -76,6 +76,7 @@ def test_a_finished_run_is_scored_again_alike_from_its_checkpoint(expected, name
     assert_same(again.params, run.params)
 
 
+@pytest.mark.slow
 def test_the_interrupted_run_ends_as_the_unbroken_one_did(expected):
     begun = rows("runs/interrupted/metrics.jsonl")
     training.train(settings("translation"), "runs/interrupted", devices=jax.devices()[:1])
@@ -112,6 +113,7 @@ def test_the_sweep_is_finished_and_reports_the_same(expected, capsys):
         assert {name: after[name] for name in kept} == {name: before[name] for name in kept}
 
 
+@pytest.mark.slow
 def test_a_config_that_has_changed_since_is_refused_with_a_remedy_that_works(expected):
     with pytest.raises(InputError, match=r"give --config \S*runs/retrofit/config.json"):
         training.train(config.load("retrofit"), "runs/retrofit")
@@ -120,6 +122,7 @@ def test_a_config_that_has_changed_since_is_refused_with_a_remedy_that_works(exp
     assert (run.results["steps"], run.config.position.scheme) == (5, longer.position.scheme)
 
 
+@pytest.mark.slow
 @ONLY_RELEASE_2
 @pytest.mark.parametrize("name", ["warm_start", "own_scheme"])
 def test_a_run_that_built_on_other_weights_or_code_reports_and_goes_on(expected, name, monkeypatch):
@@ -138,6 +141,7 @@ def test_a_run_that_built_on_other_weights_or_code_reports_and_goes_on(expected,
     )
 
 
+@pytest.mark.slow
 @ONLY_RELEASE_2
 @pytest.mark.parametrize("name", ["translation", "classification"])
 def test_a_run_opens_in_64_bit_mode(expected, name):

@@ -48,7 +48,7 @@ def test_options_in_brackets_hold_for_one_part_and_any_scheme_has_a_config():
     scheme = rp.PerLayer([first, rp.RoPE(50.0, True) + rp.Shaw(), rp.NoPE()])
     assert from_config(config) == scheme
     assert from_config(json.loads(json.dumps(to_config(scheme)))) == scheme
-    assert names_in(config) == ["rope", "window", "rope", "shaw", "none"]
+    assert names_in(config) == {"rope": set(), "window": {"size"}, "shaw": set(), "none": set()}
 
 
 def test_adding_a_part_leaves_the_parameters_of_the_others_alone():
@@ -144,6 +144,7 @@ def test_a_name_that_the_package_has_may_be_taken_but_not_for_a_run_that_meant_o
         code.load_schemes({"scheme": "rope+window"}, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["dense", "blockwise"])
 def test_the_scheme_that_the_docs_add_is_the_literal_formula(implementation, monkeypatch):
     override(monkeypatch, blockwise, "TILE", 8)

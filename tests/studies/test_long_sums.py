@@ -15,6 +15,8 @@ from relpos_jax.studies.long_sums import margins, search
 from relpos_jax.tasks.algorithmic import coupled, examples, outputs
 from tests.training.with_files import command
 
+pytestmark = pytest.mark.slow
+
 WORDS = Words(["<unk>", *examples.MARKS, "add", "+", *"0123456789"])
 TINY = {
     "model.features": "8",
@@ -75,7 +77,6 @@ def test_the_worst_digit_of_a_long_sum_is_found_with_its_exact_margin(monkeypatc
     assert indices[found.argmin()] == 803 + whole[803:].argmin()
 
 
-@pytest.mark.slow
 def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(tmp_path, capsys):
     training.train(config.load("addition", TINY), workdir := tmp_path / "run")
     command("long_sums", f"--workdir={workdir}", f"--output={tmp_path}/long.json", "--digits=50,12")

@@ -153,6 +153,7 @@ def test_damaged_results_are_not_finished(monkeypatch, capsys):
         reported()
 
 
+@pytest.mark.slow
 def test_plain_runs_are_reported_with_their_seeds_together():
     changes = {"a": {}, "a1": {"seed": 1}, "b": {"seed": 1, "data.words": "other"}}
     losses = [

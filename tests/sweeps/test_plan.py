@@ -72,6 +72,7 @@ def test_an_option_needs_a_variant_that_reads_it(tmp_path):
         plan.expand(source, {"position.rope.base": "9"}, [0])
 
 
+@pytest.mark.slow
 def test_the_bundled_sweeps_share_their_common_runs(monkeypatch):
     monkeypatch.setattr(plan, "_rehearse", lambda config: None)
     names = [name for name in bundled.files("configs") if name.startswith("sweeps/")]

@@ -20,6 +20,8 @@ from tests.tables import unpadded
 from tests.training.toy import assert_same
 from tests.training.with_files import command, contents
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 ENDINGS = {
     "language_model": ".en",
@@ -100,7 +102,6 @@ def test_the_command_needs_only_the_run_and_the_new_pairs():
             command("evaluate", *flags, "--output=a.json", flag)
 
 
-@slow
 def test_other_decoding_settings_score_both_splits_again():
     short = {"decode.length_ratio": 0.0, "decode.length_extra": 1}
     results = training.evaluate("runs/translation", short, **one()).results
@@ -125,7 +126,6 @@ def test_a_named_corpus_gives_way_to_a_test_file(name, monkeypatch):
     assert run.task.fingerprints()["test"]["file"].startswith("data/valid")
 
 
-@slow
 def test_the_report_takes_a_sweeps_new_scores(capsys):
     before = contents("sweep")
     command("evaluate", "--workdir=sweep", "--config.data.test=data/valid", "--output=valid.json")
@@ -248,7 +248,6 @@ def test_a_translation_run_gives_its_model_and_tokenizer():
     assert loss == pytest.approx(min(run.results["selected"]["valid_losses"].values()), rel=1e-4)
 
 
-@slow
 def test_the_other_runs_give_theirs():
     for name in ("language_model", "retrofit", "algorithmic", "dependency"):
         run = opened(name)

@@ -199,6 +199,7 @@ def test_a_report_compares_vocabularies_by_bits_and_shows_the_positions(tmp_path
     assert (tmp_path / "mine_1_loss_by_position.png").exists()
 
 
+@pytest.mark.slow
 def test_the_large_recipe_has_its_size_and_gets_flash_attention(tmp_path):
     config = configs.load("pretrain_124m", {"data.tokenizer": str(tiny.write(tmp_path, "gpt2"))})
     task = LanguageModel(config, epath.Path(tmp_path))

@@ -12,6 +12,8 @@ from relpos_jax import training
 from relpos_jax.data import downloads, scan
 from relpos_jax.tasks.translation import Translation
 
+pytestmark = pytest.mark.slow
+
 PAIRS = {"café": "Café", "street": "Straße", "green street": "grüne Straße", "two": "zwei"}
 
 
