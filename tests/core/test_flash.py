@@ -97,6 +97,8 @@ def serves(scheme):
     """Whether the flash kernels are meant to take it."""
     refused = {"alibi", "graph", "deberta", "fire", "forgetting"}
     refused |= {"chunks", "cope", "soft_cap", "stick_breaking", "xpos", "grid_bias"}
+    if any(getattr(x, "first", 0) for x in scheme.parts):
+        return False
     return not any(x.name in refused or getattr(x, "clamp", 0) is None for x in scheme.parts)
 
 

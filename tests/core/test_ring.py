@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import relpos_jax as rp
 from tests.conformance import VARIANTS, assert_close, check, operands
 
-pytestmark = pytest.mark.usefixtures("small_tiles")
+pytestmark = [pytest.mark.usefixtures("small_tiles"), pytest.mark.slow]
 
 IDS = np.array([[1] * 13 + [2] * 52 + [0] * 15, [0] * 22 + [5] * 58])
 PACKED = dict(causal=True, kv_segment_ids=IDS, dropout_rate=0.3, dropout_key=jax.random.key(0))

@@ -61,8 +61,10 @@ def test_evaluating_gives_the_runs_scores_and_on_other_data_those_of_that_data(n
     before, own = contents("runs"), opened(name).results
     again = training.evaluate(f"runs/{name}", **one())
     assert again.results.keys() >= own.keys()
-    unrecorded = ("test_in_training", "train_longest")  # by release 1
-    found = {x: number for x, number in numbers(again.results).items() if x not in unrecorded}
+    unrecorded = ("test_in_training", "train_longest", "bytes", "bits_per_byte")  # by release 1
+    found = {
+        x: number for x, number in numbers(again.results).items() if not x.endswith(unrecorded)
+    }
     assert found == pytest.approx(numbers(own), rel=1e-4)
     if name == "algorithmic":
         other = training.evaluate("runs/algorithmic", {"data.test_examples": 3}, **one())

@@ -189,7 +189,8 @@ def test_a_faded_run_starts_as_the_original_and_ends_as_an_ordinary_one(tmp_path
     Sweep("mine", "", [Variant("faded", "", None, {}, {"0": "moved"})], {}).save(tmp_path)
     command("report", "--workdir", tmp_path)
     text, perplexity = (tmp_path / "report.md").read_text(), np.exp(stored["no_memory_1x"].mean())
-    assert f"| faded | 1 of 1 | {perplexity:.2f} |" in unpadded(text)
+    bits = run.results["bits_per_byte"]
+    assert f"| faded | 1 of 1 | {bits:.4f} | {perplexity:.2f} |" in unpadded(text)
     assert "learned_tables.png" in text
 
     command("attention", folder, "--examples=1", "--output", tmp_path)
