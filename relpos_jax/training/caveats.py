@@ -15,10 +15,11 @@ from relpos_jax.training import lineage, reach
 
 def of(task: Task, folder: epath.Path, scores: dict[str, Any]) -> dict[str, Any]:
     """Returns the entries of results.json, for a task that has read its test data."""
-    trained_on, test = examples.read(folder), task.sources.get("test")
+    train, test = task.sources.get("train"), task.sources.get("test")
+    trained_on = examples.read(folder)
     is_unlisted = trained_on is None and test and lineage.has_parent(task.config)
-    if trained_on is None and "train" in task.sources:
-        trained_on = task.sources["train"].examples
+    if trained_on is None and train:
+        trained_on = train.examples
     count = None
     if trained_on is not None and test and test.examples is not None:
         count = int(np.isin(test.examples, trained_on).sum())
@@ -28,7 +29,6 @@ def of(task: Task, folder: epath.Path, scores: dict[str, Any]) -> dict[str, Any]
             "The run that this one started from may have trained on the test examples: there is "
             "no list to tell by."
         )
-    train = task.sources.get("train")
     # Scoring again need not read the training data, so the results keep its length.
     found["train_longest"] = trained = scores.get("train_longest") or (train and train.longest)
     if trained and test and test.longest:

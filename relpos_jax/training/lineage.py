@@ -27,7 +27,7 @@ def made_from(task: Task) -> provenance.MadeFrom:
 
 
 def starting_weights(config: ConfigDict) -> provenance.MadeFrom:
-    """Returns the record of the weights that a new run starts from, and of their `ancestors`."""
+    """Returns the record of the weights that a new run starts from, and of their ancestors."""
     part, name = _start(config)
     if not name:
         return {}

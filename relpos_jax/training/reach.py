@@ -23,9 +23,7 @@ def _of_layer(
     layer: Scheme, sizes: tuple[int, int, int], trained: int, scored: int
 ) -> Iterator[str]:
     terms = {part: jax.eval_shape(lambda part=part: _terms(part, *sizes)) for part in layer.parts}
-    windows = {part: x.window for part, x in terms.items() if x.window is not None}
-    sizes_of = {part: x if isinstance(x, tuple) else (x,) for part, x in windows.items()}
-    seen = min([scored, *map(max, sizes_of.values())])
+    seen = min([scored, *(max(x._sides) for x in terms.values() if x._sides)])
     for part, found in terms.items():
         tables = (*found.tables, *found.query_tables, *found.key_tables)
         last = min(max((max(x.clip) for x in tables if x.clip), default=0), seen - 1)
@@ -36,8 +34,8 @@ def _of_layer(
             )
         if part.num_positions and scored > trained and not overrides(layer, "reposition"):
             yield f"{part.name} has rows from position {trained} on, which were never trained."
-        if not _acts(part, sizes_of.get(part), sizes, trained):
-            when = "in training" if _acts(part, sizes_of.get(part), sizes, scored) else "at all"
+        if not _acts(part, found._sides, sizes, trained):
+            when = "in training" if _acts(part, found._sides, sizes, scored) else "at all"
             yield f"{part.name} never acted {when}: the inputs were too short for its settings."
 
 
