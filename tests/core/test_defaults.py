@@ -62,6 +62,32 @@ def test_a_layer_takes_a_causal_mask_for_causal_order_as_its_decoding_will():
         assert_close(apply(mask), jax.jit(explicit.apply)(variables, x, mask=mask))
 
 
+def test_a_prefix_lm_must_say_which_buckets_t5_has():
+    x, slots = operands(rp.NoPE(), 1, 12, 12, 1, 8)["q"][:, :, 0], np.arange(12)
+    mask = np.tri(12, dtype=bool) | (slots < 11)
+    layer = functools.partial(rp.linen.MultiHeadAttention, 2)
+    unsaid, said = (layer(position=rp.T5Bias(8, 20, sides)) for sides in (None, True))
+    variables = random_like(jax.eval_shape(said.init, jax.random.key(0), x))
+    cache = jax.jit(said.clone(decode=True).init)(jax.random.key(0), x)["cache"]
+
+    def decode(layer):
+        step = functools.partial(layer.clone(decode=True).apply, mutable="cache")
+        prefix, state = step(variables | {"cache": cache}, x[:, :11], causal=False)
+        return jax.numpy.hstack([prefix, step(variables | state, x[:, 11:])[0]])
+
+    assert_close(jax.jit(lambda: decode(said))(), jax.jit(said.apply)(variables, x, mask=mask))
+    with pytest.raises(rp.InputError, match="bidirectional=True"):
+        jax.eval_shape(lambda: decode(unsaid))
+    with pytest.raises(rp.InputError, match="bidirectional=True"):
+        jax.eval_shape(lambda: unsaid.apply(variables, x, mask=mask))
+    padded = np.broadcast_to(slots < 11, (12, 12))
+    directed = padded.copy()
+    directed[1, 2] = directed[5, 4] = False
+    outputs = jax.jit(jax.vmap(lambda mask: unsaid.apply(variables, x, mask=mask)))
+    found = np.isnan(outputs(np.stack([mask, padded, directed]))).any((1, 2, 3))
+    assert found.tolist() == [True, False, False]
+
+
 def test_a_window_on_a_grid_is_a_neighbourhood():
     scheme, cells = rp.AxialRoPE(4) + rp.Window(2), np.stack(np.divmod(np.arange(16), 4), -1)[None]
     arrays = operands(scheme, 1, 16, 16, 1, 4)

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import tempfile
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -133,7 +134,7 @@ def tokens(corpus: Corpus, tokenizer: Tokenizer, is_by_line: bool) -> Ragged:
         yield int(sizes[steps[index]].sum()), {"ids": ids.tobytes(), "counts": counts.tobytes()}
 
     files = {name: hashlib.sha256(x).hexdigest() for name, x in _files(tokenizer).items()}
-    facts = [tokenizer.eos, _opening(tokenizer), tokenizer.by_line, corpus.kind == documents.IDS]
+    facts = [tokenizer.eos, opening(tokenizer), tokenizer.by_line, corpus.kind == documents.IDS]
     key = ["tokens", _sha256(corpus, is_by_line), files, facts, dtype]
     folder = cache.built(f"Tokenising {corpus.name}", key, encode, len(steps), int(sizes.sum()))
     ends = np.cumsum(cache.mapped(folder / "counts", "<i8"))[passages["is_last"]]
@@ -143,7 +144,8 @@ def tokens(corpus: Corpus, tokenizer: Tokenizer, is_by_line: bool) -> Ragged:
 
 def counts(corpus: Corpus, tokenizer: Tokenizer, ids: Ragged) -> dict[str, int | None]:
     """Returns the sizes of a split that is scored. Ids without a tokenizer have no text."""
-    found: dict[str, int | None] = {"tokens": len(ids.values), "words": None, "bytes": None}
+    scored = int(np.sum(~np.isin(ids.values, opening(tokenizer))))
+    found: dict[str, int | None] = {"tokens": scored, "words": None, "bytes": None}
     found["unknown_tokens"] = int(np.sum(ids.values == tokenizer.unknown))
     if corpus.kind != documents.IDS:
         texts, ends = corpus.texts(corpus.passages), len(ids)
@@ -176,8 +178,8 @@ def _check(corpus: Corpus, tokenizer: Tokenizer) -> None:
         )
 
 
-def _opening(tokenizer: Tokenizer) -> list[int | None]:
-    """A model's own start token opens a document, as it does a prompt."""
+def opening(tokenizer: Tokenizer) -> list[Any]:
+    """A model's own start token opens a document, as it does a prompt. It is never a target."""
     has_own = tokenizer.template.startswith("bos") and tokenizer.bos != tokenizer.eos
     return [tokenizer.bos] if has_own and not tokenizer.by_line else []
 
@@ -200,8 +202,8 @@ def _encoded(corpus: Corpus, passages: np.ndarray, tokenizer: Tokenizer) -> Iter
     for lead, (_, is_first, is_last), ids in zip(
         leads, places, tokenizer.encode(framed), strict=True
     ):
-        opening = _opening(tokenizer) if is_first else []
-        yield opening + ids[skipped[lead] :] + [end] * bool(is_last and not edge)
+        first = [x for x in opening(tokenizer) if is_first and ids[:1] != [x]]
+        yield first + ids[skipped[lead] :] + [end] * bool(is_last and not edge)
 
 
 def _steps(sizes: np.ndarray) -> list[slice]:

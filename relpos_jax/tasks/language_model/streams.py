@@ -1,7 +1,7 @@
 """Documents as one long sequence of tokens, cut into rows and segments.
 
 Each document closes with an end token. That token is also the input from which the first one of the
-next is predicted, so every token is a target.
+next is predicted, unless the model has a start token of its own.
 """
 
 import itertools

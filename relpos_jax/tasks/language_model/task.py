@@ -152,6 +152,7 @@ class LanguageModel(Task):
         sizes = data.rows, data.segment_length
         found = streams.training_batches(self._documents["train"], start, *sizes, self.config.seed)
         for step, batch in enumerate(found, start):
+            batch["weights"] *= self._is_scored(batch["targets"])
             if self._tuning:
                 batch["gate"] = np.full(data.rows, self._tuning.gate(step), np.float32)
             yield batch
@@ -192,7 +193,7 @@ class LanguageModel(Task):
             arrays = {name: losses[c] for name, c in named.items() if c in losses}
             path = self.folder / f"{split}.losses.npz"
             tokens = self._documents[split].values.astype(np.int32)
-            atomic.write_arrays(path, tokens=tokens, **arrays)
+            atomic.write_arrays(path, tokens=tokens[self._is_scored(tokens)], **arrays)
         return {
             **results,
             "contexts": {name: context._asdict() for name, context in named.items()},
@@ -254,6 +255,13 @@ class LanguageModel(Task):
         return self.tokenizer.by_line or preparation.by_line(self.config.data)
 
     @property
+    def _opening(self) -> list[int]:
+        return [] if self._ends_lines else preparation.opening(self.tokenizer)
+
+    def _is_scored(self, ids: np.ndarray) -> np.ndarray:
+        return ~np.isin(ids, self._opening)
+
+    @property
     def _context(self) -> Context:
         return contexts.of_training(self.config)
 
@@ -273,11 +281,12 @@ class LanguageModel(Task):
         return models.Memory.empty(self.model.arch, rows, length) if length else None
 
     def _tokens(self, ids: Any, memory: models.Memory | None) -> models.Tokens:
-        """An end token is the input from which the next document begins."""
+        """A document begins from its start token or, if it has none, from the last one's end."""
         if self.config.data.attend_across:
             return models.Tokens(ids)
         before = 1 if memory is None else jnp.maximum(memory.segment_ids[:, -1:], 1)
-        return models.Tokens(ids, before + jnp.cumsum(ids == self.tokenizer.eos, 1, jnp.int32))
+        begins = jnp.isin(ids, np.array([self.tokenizer.eos, *self._opening]))
+        return models.Tokens(ids, before + jnp.cumsum(begins, 1, jnp.int32))
 
     def _bits_per_byte(self, losses: np.ndarray, prefix: str) -> float | None:
         size, unknown = self._counts[f"{prefix}bytes"], self._counts[f"{prefix}unknown_tokens"]
@@ -294,19 +303,20 @@ class LanguageModel(Task):
         if not self._ends_lines:  # A row of ids may hold many documents.
             ends = np.flatnonzero(documents.values == self.tokenizer.eos) + 1
             lengths = np.diff(ends, prepend=0)
+            lengths -= ~self._is_scored(documents.values[ends - lengths])
             documents = Ragged(documents.values, ends - lengths, lengths)
         return stretches.by_position(documents, options, self._context, not obstacle, scorer)
 
     def _token_losses(
         self, params: Params, parallel: Parallel, split: str, context: Context
     ) -> np.ndarray:
-        """Returns the loss of each token of the split, in order."""
+        """Returns the loss of each scored token of the split, in order."""
         stream = self._documents[split].values
         room = max(len(x.values) for name, x in self._documents.items() if name in PREFIXES)
         batch = streams.evaluation_batch(stream, self.config.evaluation.rows, context.segment, room)
         losses = parallel(self._scorers(context.memory))(params, batch)
         # The padding comes after all the text, so no real token has attended to it.
-        return losses[:, : batch["used"][0]].reshape(-1)[: len(stream)]
+        return losses[:, : batch["used"][0]].reshape(-1)[: len(stream)][self._is_scored(stream)]
 
     # Cached because compilations are found again by the function's identity.
     @functools.cached_property

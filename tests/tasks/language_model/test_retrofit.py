@@ -23,6 +23,7 @@ from relpos_jax.storage import bundled
 from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.tasks.language_model import LanguageModel, preparation
 from relpos_jax.training.config_checks import check_config
+from relpos_jax.training.devices import RowParallel
 from tests import finished
 from tests.conformance import random_like
 from tests.pretrained import tiny
@@ -135,6 +136,29 @@ def test_the_models_own_rope_is_changed_or_dropped(tmp_path, overrides, wanted):
     assert flat(params).keys() == flat(original.params).keys()
     for model in (task.model, pretrained.load(task.folder)):
         assert {*model.arch.position.parts} - {schemes.NoPE()} == {wanted} - {schemes.NoPE()}
+
+
+def test_a_start_token_opens_each_document_and_is_no_target(tmp_path):
+    source = tiny.write(tmp_path / "llama", "llama", num_hidden_layers=1)
+    (source / "tokenizer_config.json").write_text('{"add_bos_token": true}')
+    model, texts = pretrained.load(source), ["abc", "<s>cba", "bca"]
+    config = configure(tmp_path, source, **{"pretrained.fade_steps": 0, "position.scheme": "none"})
+    (file := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": x}) for x in texts))
+    config.data.update(dict.fromkeys(("train", "valid", "test"), str(file)))
+    config.data.update(by_line=False, attend_across=False, rows=1, segment_length=10)
+    config.evaluation.update(rows=1, stretch_length=4)
+    (task := LanguageModel(config, epath.Path(tmp_path / "run"))).prepare()
+
+    bos, eos = model.tokenizer.bos, model.tokenizer.eos
+    alone = np.array([[bos, *ids[-3:], eos] for ids in model.tokenizer.encode(texts)])
+    expected = losses(model, alone[:, :-1], alone[:, 1:])
+    results = task.test(model.params, RowParallel(jax.devices()[:1]))
+    stored = np.load(task.folder / "test.losses.npz")
+    assert results["tokens"] == 12 and stored["tokens"].tolist() == alone[:, 1:].ravel().tolist()
+    np.testing.assert_allclose(stored["no_memory_1x"], expected.ravel(), atol=1e-4)
+    np.testing.assert_allclose(results["by_position"]["whole"], expected.mean(0), atol=1e-4)
+    batch = next(task.batches(0))
+    assert batch["weights"].sum() == 8 and not batch["weights"][batch["targets"] == bos].any()
 
 
 def test_a_masked_model_is_refused(tmp_path):
