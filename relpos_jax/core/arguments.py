@@ -245,7 +245,7 @@ def random_keys(key: Any, batch: int, scheme: Scheme) -> jax.Array | None:
     return jax.vmap(jax.random.key)(jnp.broadcast_to(key.seeds, batch))
 
 
-def scheme(scheme: Any, causal: bool) -> Scheme:
+def scheme(scheme: Any, causal: bool, cached: bool) -> Scheme:
     """Returns the form of the scheme for this call."""
     if not isinstance(scheme, Scheme):
         raise InputError(f"scheme is {scheme!r}; give a scheme, such as rp.Shaw(clip=16).")
@@ -262,7 +262,18 @@ def scheme(scheme: Any, causal: bool) -> Scheme:
             f"scheme has {ordered!r}, which has a meaning only in causal attention; give "
             "causal=True or, in a model, keep it to the decoder."
         )
+    is_chunked = any(part.sight and part.sight.chunk > 1 for part in scheme.parts)
+    if cached and not (causal or is_chunked) and scheme.for_decoder() != scheme:
+        raise InputError(f"causal is False with a cache, as in a prefix-LM. {two_forms(scheme)}")
     return scheme.for_decoder() if causal else scheme
+
+
+def two_forms(scheme: Scheme) -> str:
+    """Why a prefix-LM, which is causal in only some calls, cannot have this scheme."""
+    return (
+        f"{scheme!r} takes another form in causal calls, so training and decoding would disagree; "
+        "give one form for both, as in T5Bias(bidirectional=True)."
+    )
 
 
 def check_params(scheme: Scheme, params: Params, heads: int, head_dim: int) -> None:

@@ -104,7 +104,7 @@ def attention(
     checks.flag("return_weights", return_weights)
     checks.choice("implementation", implementation, backends.IMPLEMENTATIONS)
     (batch, length, heads, head_dim), new = q.shape, k.shape[1]
-    scheme = arguments.scheme(scheme, causal)
+    scheme = arguments.scheme(scheme, causal, cached=cache is not None)
     arguments.check_params(scheme, params, heads, head_dim)
 
     queries, q_fit = arguments.side("q", q, new, q_positions, q_segment_ids, scheme)

@@ -41,6 +41,15 @@ def blank(x: jax.Array, segment_ids: Any, mask: Any, axis: int) -> jax.Array:
     return x
 
 
+def is_partly_causal(mask: Any) -> Any:
+    """Which rows of a square mask show some later keys, and hide pairs only in that direction."""
+    slots = (jnp if isinstance(mask, jax.Array) else np).arange(mask.shape[-1])
+    real, later = mask.diagonal(0, -2, -1), slots[:, None] < slots
+    hidden = ~mask & mask.swapaxes(-2, -1) & real[..., None] & real[..., None, :]
+    shows, hides = ((x & later).any((1, 2, 3)) for x in (mask & real[..., None], hidden))
+    return shows & hides & ~(hidden & ~later).any((1, 2, 3))
+
+
 def align_first_slots(
     queries: int, keys: int, mask: Any, per_token: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:

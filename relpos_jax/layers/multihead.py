@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from relpos_jax.core import meshes
+from relpos_jax.core import arguments, meshes
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.positions import kind_of
 from relpos_jax.errors import InputError
@@ -155,6 +155,8 @@ def attend(
     is_square = mask is not None and mask.shape[2:] == (q.shape[1],) * 2 == (k.shape[1],) * 2
     if causal is None and cache is None and is_square and scheme.for_decoder() != scheme:
         is_causal = ~jnp.triu(mask, 1).any((1, 2, 3))
+        message = f"The mask is causal in part, as a prefix-LM's. {arguments.two_forms(scheme)}"
+        q = places.require(~masks.is_partly_causal(mask)[:, None], q, message)
         result = meshes.if_all(is_causal, lambda _: under(True), lambda _: under(False), None)
     else:
         result = under(keywords["causal"])
