@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import relpos_jax as rp
-from relpos_jax.diagnostics.check.formulas import FORMULAS
 from relpos_jax.schemes import PairScore, Terms, TokenTable
 from tests import oracle
 from tests.conformance import assert_close, check, operands
@@ -106,7 +105,7 @@ def meets_keys(pairs, scheme, params):
 @pytest.fixture(autouse=True)
 def formulas(monkeypatch):
     for formula in (damped, tempered, first_tokens, meets_keys):
-        monkeypatch.setitem(FORMULAS, formula.__name__, formula)
+        monkeypatch.setitem(oracle.FORMULAS, formula.__name__, formula)
 
 
 OWN = Damped() + Tempered() + FirstTokens() + rp.Shaw(2) + rp.SoftCap(2.0) + rp.Sink()
