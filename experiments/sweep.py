@@ -21,9 +21,9 @@ def main() -> None:
     import jax
 
     from relpos_jax import config
-    from relpos_jax.errors import InputError, RunError, checks
+    from relpos_jax.errors import checks
     from relpos_jax.storage import outputs, paths, remote
-    from relpos_jax.sweeps import changes, launch, plan, slots
+    from relpos_jax.sweeps import plan, schedule, slots
 
     jax.config.update("jax_platforms", "cpu")  # The chips are for the runs.
     config.consent(args.trust_code)
@@ -32,35 +32,25 @@ def main() -> None:
     remote.connect(workdir)
     outputs.check_outside_runs(workdir)
     sweep = plan.expand(args.config, overrides, args.seeds, workdir=workdir)
-    jobs = launch.jobs(sweep, args.config, workdir)[args.shard]
-    for job in jobs:
+    work = schedule.Schedule([sweep], workdir, args.shard)
+    for job in work.jobs:
         print(f"{job.state:9}{job.folder.name}  {job.title}", flush=True)
-    changes.refuse_other_training(sweep, workdir)
-    todo = [job for job in jobs if job.state != "finished"]
+    for _, variant in work.undecided:
+        for seed in variant.seeds:
+            print(f"{'awaits its trials':25}  {variant.title}, seed {seed}", flush=True)
 
     def warn_of_changes() -> bool:
-        if stale := changes.warnings(sweep, workdir):
+        if stale := work.warnings():
             print(f"warning: {stale}", file=sys.stderr)
         return bool(stale)
 
-    if todo or args.dry_run:
+    if args.dry_run or not all(job.is_done for job in work.jobs):
         warn_of_changes()
     if args.dry_run:
         return
-    own_slots = slots.of_this_machine(args.jobs)
-    try:
-        sweep.save(workdir)
-    except OSError as error:
-        raise InputError(
-            f"Cannot use {args.workdir} as a workdir: {error.strerror}. Give a folder that you may "
-            "write to."
-        ) from None
-    failed = launch.run(todo, own_slots)
+    work.run(slots.of_this_machine(args.jobs))
     is_stale = warn_of_changes()
-    if failed:
-        lines = (f"\n  {job.title} ({job.log}): {job.failure}" for job in failed)
-        raise RunError(f"{len(failed)} of {len(jobs)} runs failed:{''.join(lines)}")
-    print(f"All {len(jobs)} runs have finished{', but some scores are stale' * is_stale}.")
+    print(f"All {work.total} runs have finished{', but some scores are stale' * is_stale}.")
 
 
 if __name__ == "__main__":

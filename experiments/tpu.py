@@ -28,8 +28,8 @@ def main() -> None:
     from etils import epath
 
     from relpos_jax import config
-    from relpos_jax.storage import outputs, paths, remote
-    from relpos_jax.sweeps import cloud, launch, plan
+    from relpos_jax.storage import paths
+    from relpos_jax.sweeps import cloud, plan, schedule
 
     jax.config.update("jax_platforms", "cpu")
     config.consent(args.trust_code)
@@ -43,14 +43,18 @@ def main() -> None:
     workdir = epath.Path(args.workdir)
     stored = None if args.dry_run else workdir  # A dry run needs no access to the bucket.
     sweep = plan.expand(args.config, overrides, args.seeds, sketch=True, workdir=stored)
-    jobs = launch.jobs(sweep, args.config, workdir)[args.shard]
+    if tuned := [variant.title for variant in sweep.variants if variant.tuning]:
+        raise InputError(
+            f"The variant '{tuned[0]}' has tune, but this command trains a fixed list of runs. Use "
+            "`relpos sweep` on a TPU VM, or give each setting a variant of its own."
+        )
+    work = schedule.Schedule([sweep], workdir, args.shard)
+    jobs = work.jobs
     if args.dry_run:
         print(tpu.script(jobs))
         return
-    remote.connect(workdir)
-    outputs.check_outside_runs(workdir)
-    sweep.save(workdir)
-    todo = [job for job in jobs if job.state != "finished"]
+    work.save()
+    todo = [job for job in jobs if not job.is_done]
     if failed := todo and tpu.run(todo):
         lines = "".join(f"\n  {job.title} ({job.folder})" for job in failed)
         raise RunError(

@@ -14,12 +14,12 @@ from relpos_jax import models, schemes
 from relpos_jax.config import fields
 from relpos_jax.config.fields import flatten
 from relpos_jax.errors import InputError
-from relpos_jax.runs import code, neighbours
+from relpos_jax.runs import code, finished, neighbours
 from relpos_jax.storage import bundled, versioned
 
 RECORD_FIELDS = (
     *("format_version", "versions", "commit", "prepared", "history"),
-    *("made_from", "vocabulary_sha256", "scores", code.KEY),
+    *("made_from", "vocabulary_sha256", "scores", code.KEY, finished.DIVERGED),
 )
 """What a run's config.json holds beside the config."""
 

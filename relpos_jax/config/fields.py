@@ -65,10 +65,29 @@ def read_by(config: ConfigDict) -> dict[str, Any]:
     }
 
 
+def experiment(config: ConfigDict) -> dict[str, Any]:
+    """Returns the fields that can change a run's result."""
+    return {name: x for name, x in read_by(config).items() if name not in INCIDENTAL}
+
+
+def hashed(fields: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def identity(config: ConfigDict) -> str:
     """A name that two configs share if, and only if, they describe the same experiment."""
-    fields = {name: x for name, x in read_by(config).items() if name not in INCIDENTAL}
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+    return hashed(experiment(config))
+
+
+def refuse_changed_by_hand(record: Mapping[str, Any], folder: object) -> None:
+    """Raises if a resume has made a sweep's run another than the one that it began as."""
+    for resume in record.get("history", []):
+        for name, change in resume["changes"].items():
+            if name not in INCIDENTAL:
+                raise InputError(
+                    f"{folder} was continued with {name} {change}, so it is not the run that its "
+                    "sweep describes. Move it elsewhere, and run the sweep again."
+                )
 
 
 def unread(config: ConfigDict) -> dict[str, Any]:

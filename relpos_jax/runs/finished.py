@@ -17,6 +17,9 @@ RECORD, RESULTS = "config.json", "results.json"
 PREVIOUS = "previous_model"
 """While a finished run is trained further, this folder in it is a copy of the run as it was."""
 
+DIVERGED = "diverged"
+"""An entry of config.json: the error, if the run's last start ended in a `DivergenceError`."""
+
 _REBUILD = "Delete it and train again, which rebuilds it from the checkpoints."
 
 
@@ -48,6 +51,19 @@ def results(folder: epath.Path) -> dict[str, Any]:
     if missing := [name for name in needed if name not in values]:
         raise InputError(f"{folder / RESULTS} is damaged: it lacks {missing[0]}. {_REBUILD}")
     return values
+
+
+def state(folder: epath.Path) -> str:
+    """Returns "new", "started", "diverged", "finished" or "damaged"."""
+    try:
+        if (folder / RESULTS).exists():
+            results(folder)
+            return "finished"
+        if (folder / RECORD).exists() and DIVERGED in record(folder):
+            return "diverged"
+    except InputError:
+        return "damaged"
+    return "started" if folder.exists() else "new"
 
 
 def digests(folder: epath.Path, names: Iterable[str]) -> dict[str, str]:

@@ -148,6 +148,10 @@ class Folder:
         (self.previous / finished.RESULTS).unlink(missing_ok=True)
         self.previous.rmtree(missing_ok=True)
 
+    def note_divergence(self, how: str) -> None:
+        self.check_claim()
+        versioned.write(self.record, {**versioned.read(self.record), finished.DIVERGED: how})
+
     def finish(self, results: dict[str, Any]) -> None:
         """Marks the run as finished, by writing its results. Only then does an earlier model go."""
         versioned.write(self.record, {**versioned.read(self.record), "scores": list(results)})

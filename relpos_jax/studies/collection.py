@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from relpos_jax.config import flatten, of_record
+from relpos_jax.config import fields, flatten, of_record
 from relpos_jax.errors import InputError, checks
 from relpos_jax.runs import finished
 from relpos_jax.runs.folder import Folder
@@ -29,7 +29,8 @@ def find(workdirs: Sequence[epath.PathLike], name: str | None) -> list[Sweep]:
         if name is not None:
             checks.choice("--sweep", name, [sweep.name for sweep in stored])
         chosen = (sweep for sweep in stored if name in (None, sweep.name))
-        return [seeds.with_earlier(sweep, folders[0]) for sweep in chosen]
+        earlier = seeds.Earlier(folders[0])
+        return [earlier.added_to(sweep.settled(folders[0])) for sweep in chosen]
     runs = list(dict.fromkeys(run for folder in folders for run in _runs_in(folder)))
     if name is not None:
         raise InputError(f"--sweep is {name!r}, but no sweep has been started in {workdirs[0]}.")
@@ -58,7 +59,7 @@ def _as_variants(runs: Sequence[epath.Path]) -> list[Variant]:
     is_unique = len({run.name for run in runs}) == len(runs)
     for run in runs:
         config = of_record(finished.record(served := finished.serving(run)))
-        seed, experiment = str(config.seed), seeds.identity_at(config, 0)
+        seed, experiment = str(config.seed), fields.hashed(fields.experiment(config) | {"seed": 0})
         variant = next((x for key, x in variants if key == experiment and seed not in x.runs), None)
         if variant is None:
             tested = flatten(config.to_dict())

@@ -9,14 +9,14 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import tasks
-from relpos_jax.config import flatten, of_record, override
+from relpos_jax.config import fields, flatten, of_record, override
 from relpos_jax.errors import InputError
 from relpos_jax.runs import code, finished, provenance, software
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import versioned
 from relpos_jax.studies import downstream
 from relpos_jax.studies.rescoring import Scores
-from relpos_jax.sweeps.plan import Sweep, Variant, changed_by_hand, run_folder
+from relpos_jax.sweeps.plan import Sweep, Variant, run_folder
 from relpos_jax.tasks.base import Task
 from relpos_jax.tasks.translation import outputs
 
@@ -36,11 +36,8 @@ class Outcome:
         """Empty until the run has finished."""
         if not self.folder.results.exists():
             return {}
-        if self.is_planned and (changes := changed_by_hand(self._record)):
-            raise InputError(
-                f"{self.folder.path} was continued with {changes[0]}, so it is not the run that "
-                "its sweep describes. Move it elsewhere, and run the sweep again."
-            )
+        if self.is_planned:
+            fields.refuse_changed_by_hand(self._record, self.folder.path)
         stored = finished.results(self.folder.path)
         return self.scores.of(self.folder.path, stored) if self.scores else stored
 

@@ -91,17 +91,18 @@ def write(
 
 
 def _finished_runs(workdir: epath.Path, name: str | None) -> dict[epath.Path, str]:
+    variants = [x for sweep in collection.find([workdir], name) for x in sweep.variants]
     titles = {
         run_folder(workdir, run): f"{variant.title}, seed {seed}"
-        for sweep in collection.find([workdir], name)
-        for variant in sweep.variants
+        for variant in variants
         for seed, run in variant.runs.items()
     }
     done = {run: title for run, title in titles.items() if (run / finished.RESULTS).exists()}
+    total = len(titles) + sum(len(x.seeds) for x in variants if not x.runs)
     if not done:
-        raise InputError(f"No run in {workdir} has finished. Run its sweep first.")
-    if len(done) < len(titles):
-        logger.warning("warning: only %d of %d runs have finished.", len(done), len(titles))
+        raise InputError(f"No run in {workdir} has finished, trials aside. Run its sweep first.")
+    if len(done) < total:
+        logger.warning("warning: only %d of %d runs have finished.", len(done), total)
     return done
 
 

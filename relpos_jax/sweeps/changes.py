@@ -2,57 +2,81 @@
 
 import collections
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from etils import epath
 
 from relpos_jax.errors import InputError
 from relpos_jax.runs import finished, provenance
 from relpos_jax.runs.folder import Folder
-from relpos_jax.sweeps import seeds
-from relpos_jax.sweeps.plan import Sweep, run_folder
+from relpos_jax.sweeps import seeds, tuning
+from relpos_jax.sweeps.plan import Sweep, Variant, run_folder
 
 
-def refuse_other_training(sweep: Sweep, workdir: epath.Path) -> None:
-    """Further runs could not be compared with those that were trained on other data."""
-    if found := _listed(sweep, workdir, lambda part: part in provenance.FIXED):
+class _Change(NamedTuple):
+    part: str
+    what: str
+    run: str
+
+
+def check(sweeps: Sequence[Sweep], workdir: epath.Path) -> str:
+    """Says which scores are stale, and what to do about it.
+
+    Raises for runs that were trained on other data: further ones could not be compared with them.
+    """
+    earlier = seeds.Earlier(workdir)
+    found = [
+        change
+        for sweep in sweeps
+        for variant in sweep.variants
+        for change in _changes(sweep, variant, earlier, workdir)
+    ]
+    if text := _listed(found, lambda part: part in provenance.FIXED):
         raise InputError(
-            f"{found}Restore what has changed, or use another --workdir, or move these runs away "
+            f"{text}Restore what has changed, or use another --workdir, or move these runs away "
             "to train them again."
         )
-
-
-def warnings(sweep: Sweep, workdir: epath.Path) -> str:
-    """Says which scores are stale, and what to do about it."""
-    if text := _listed(sweep, workdir, lambda part: part == "test"):
+    if text := _listed(found, lambda part: part == "test"):
         text += (
             "Their scores are stale. To score them again and report that, run\n"
             f"  relpos evaluate --workdir {workdir} --output scores.json\n"
             f"  relpos report --workdir {workdir} --scores scores.json\n"
         )
-    if others := _listed(sweep, workdir, lambda part: part != "test"):
+    if others := _listed(found, lambda part: part != "test"):
         text += f"{others}Their scores are stale. To train them again, move them away.\n"
     return text.strip()
 
 
-def _listed(sweep: Sweep, workdir: epath.Path, matters: Callable[[str], bool]) -> str:
+def _listed(changes: Sequence[_Change], matters: Callable[[str], bool]) -> str:
     """Lists, for each part that matters, the runs that had another version of it."""
     found: dict[str, str] = collections.defaultdict(str)
-    whole = seeds.with_earlier(sweep, workdir)
-    for planned, variant in zip(sweep.variants, whole.variants, strict=True):
-        now = sweep.made_from[next(iter(planned.runs.values()))]
-        for seed, name in variant.runs.items():
-            for part in filter(matters, _changed(path := run_folder(workdir, name), now)):
-                found[provenance.describe([part], now)] += (
-                    f"  {variant.title}, seed {seed} ({path})\n"
-                )
+    for change in changes:
+        if matters(change.part):
+            found[change.what] += f"  {change.run}\n"
     return "".join(f"Since these runs were made, {x} has changed:\n{found[x]}" for x in found)
 
 
-def _changed(path: epath.Path, now: provenance.MadeFrom) -> list[str]:
+def _changes(
+    sweep: Sweep, variant: Variant, earlier: seeds.Earlier, workdir: epath.Path
+) -> Iterator[_Change]:
+    for point in variant.tuning.points if variant.tuning else [tuning.Point({}, "", variant.runs)]:
+        now = sweep.made_from[next(iter(point.runs.values()))]
+        titles = {name: f"seed {seed}" for seed, name in earlier.beside(point.runs).items()}
+        if point.trial:
+            titles[point.trial] = f"trial of {tuning.label(point.settings)}"
+        for name, title in titles.items():
+            for part in _changed(path := run_folder(workdir, name), now, name == point.trial):
+                what = provenance.describe([part], now)
+                yield _Change(part, what, f"{variant.title}, {title} ({path})")
+
+
+def _changed(path: epath.Path, now: provenance.MadeFrom, is_trial: bool) -> list[str]:
     # A damaged run says so itself, and one with nothing saved starts afresh.
     with contextlib.suppress(InputError):
-        if (folder := Folder(path)).has_weights():
-            parts = provenance.differing(finished.record(path).get(provenance.KEY, {}), now)
-            return [part for part in parts if part != "test" or folder.results.exists()]
+        record, folder = finished.record(path), Folder(path)
+        is_scored = folder.results.exists()
+        if is_scored or folder.has_weights() or (is_trial and finished.DIVERGED in record):
+            parts = provenance.differing(record.get(provenance.KEY, {}), now)
+            return [part for part in parts if part != "test" or (is_scored and not is_trial)]
     return []

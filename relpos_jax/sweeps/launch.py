@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import os
 import queue
@@ -10,19 +9,18 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from typing import IO, Any
 
+import jax
 from etils import epath
 
-from relpos_jax import config as configs
 from relpos_jax.errors import InputError
-from relpos_jax.runs import code, finished
+from relpos_jax.runs import finished
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import atomic, bundled, paths
 from relpos_jax.sweeps import tethered
-from relpos_jax.sweeps.plan import Sweep
 from relpos_jax.sweeps.slots import Slot
 
 logger = logging.getLogger(__name__)
@@ -33,6 +31,7 @@ class Job:
     title: str
     folder: epath.Path
     flags: tuple[str, ...]
+    is_trial: bool = False
     failure: str = ""
     """Why `run` has returned it."""
 
@@ -42,35 +41,24 @@ class Job:
 
     @property
     def state(self) -> str:
-        if not (self.folder / finished.RESULTS).exists():
-            return "started" if self.folder.exists() else "new"
-        try:
-            finished.results(self.folder)
-        except InputError:
-            return "damaged"
-        return "finished"
+        return finished.state(self.folder)
+
+    @property
+    def is_done(self) -> bool:
+        """A trial that has diverged is done too: it has lost."""
+        return self.state in (("finished", "diverged") if self.is_trial else ("finished",))
 
 
-def jobs(sweep: Sweep, source: str, workdir: epath.PathLike) -> list[Job]:
-    """All variants come before the second seed, so that an unfinished sweep already compares."""
-    found: dict[str, Job] = {}
-    for seed in sweep.variants[0].runs:
-        for variant in sweep.variants:
-            fields = {**variant.overrides, "seed": seed}
-            flags = (f"--config.{name}={value}" for name, value in fields.items())
-            folder = epath.Path(workdir) / "runs" / variant.runs[seed]
-            # The run reads the file again, perhaps hours from now and after an edit.
-            place = [f"--workdir={folder}", f"--hash={sweep.identities[folder.name]}"]
-            place += ["--trust_code"] * code.trusted.get()
-            words = (f"--config={configs.find(source)}", *place, *flags)
-            found.setdefault(folder.name, Job(f"{variant.title}, seed {seed}", folder, words))
-    return list(found.values())
-
-
-def run(todo: Sequence[Job], slots: Sequence[Slot], patience: float = 60) -> list[Job]:
+def run(
+    todo: Sequence[Job],
+    slots: Sequence[Slot],
+    patience: float = 60,
+    then: Callable[[Job], Sequence[Job]] = lambda job: (),
+) -> list[Job]:
     """Returns the jobs that failed. If interrupted, lets the running ones save first.
 
-    The trainer of a sweep that has died gets `patience` seconds to save and leave its folder.
+    `then` gets each job that ends, and returns any further ones. The trainer of a sweep that has
+    died gets `patience` seconds to save and leave its folder.
     """
     free: queue.Queue[Slot] = queue.Queue()
     for slot in slots:
@@ -84,6 +72,7 @@ def run(todo: Sequence[Job], slots: Sequence[Slot], patience: float = 60) -> lis
             stack.callback(free.put, slot)
             try:
                 if job.state == "damaged":
+                    finished.record(job.folder)
                     finished.results(job.folder)
                 Folder(job.folder).await_turn(patience)
             except InputError as error:
@@ -100,15 +89,26 @@ def run(todo: Sequence[Job], slots: Sequence[Slot], patience: float = 60) -> lis
             if (status := process.wait()) < 0 and not stopping.is_set():
                 # It could not say so itself, as when the kernel has run out of memory.
                 output.write(f"\nKilled by signal {-status}. Did memory run out?\n".encode())
-        if status:
+        has_lost = job.is_trial and job.state == "diverged"
+        if has_failed := bool(status) and not has_lost:
             job.failure = _last_words(job.log, start)
         if not stopping.is_set():
-            logger.info("%s %s", "FAILED:" if status else "Finished", job.title)
-        return status != 0
+            word = "FAILED:" if has_failed else "Diverged:" if has_lost else "Finished"
+            logger.info("%s %s", word, job.title)
+        return has_failed
 
-    with ThreadPoolExecutor(len(slots)) as threads:
+    with futures.ThreadPoolExecutor(len(slots)) as threads:
         try:
-            return list(itertools.compress(todo, threads.map(fails, todo)))
+            jobs = {threads.submit(fails, job): job for job in todo}
+            pending = set(jobs)
+            while pending:
+                ended, pending = futures.wait(pending, return_when=futures.FIRST_COMPLETED)
+                for future in ended:
+                    future.result()
+                    further = {threads.submit(fails, job): job for job in then(jobs[future])}
+                    jobs |= further
+                    pending |= further.keys()
+            return [job for future, job in jobs.items() if future.result()]
         finally:
             with starting:
                 stopping.set()
@@ -138,11 +138,22 @@ def _appending(path: epath.Path) -> Iterator[IO[Any]]:
         atomic.write(path, (path.read_bytes() if path.exists() else b"") + file.read())
 
 
+def _caching() -> dict[str, str]:
+    """Has the runs keep every compiled program: where this process does, or in the user's cache.
+
+    The workdir is no place for them: it may be remote, or a stranger's.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    place = {"JAX_COMPILATION_CACHE_DIR": os.fspath(folder)} if folder else {}
+    return place | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+
 def _start(job: Job, slot: Slot, output: IO[Any]) -> subprocess.Popen[bytes]:
     if slot.cores:
         os.sched_setaffinity(0, slot.cores)  # Of this thread alone, whose child inherits it.
     # The child imports what this process can, such as a user's task in the current folder.
-    environment = os.environ | slot.environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = _caching() | os.environ | slot.environment
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path)}
     script = bundled.files("experiments")["train"]
     return subprocess.Popen(
         [sys.executable, "-P", tethered.__file__, script, *job.flags],

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import runpy
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +15,11 @@ from ml_collections import ConfigDict
 from relpos_jax import config as configs
 from relpos_jax import tasks, training
 from relpos_jax.config import fields
-from relpos_jax.config.fields import identity
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.runs import finished, provenance
 from relpos_jax.storage import paths, remote, versioned
+from relpos_jax.sweeps import tuning
+from relpos_jax.sweeps.tuning import Point, Tuning
 from relpos_jax.tasks.base import Task
 from relpos_jax.training import lineage, warm_start
 
@@ -32,11 +33,33 @@ class Variant:
     published: float | None
     overrides: dict[str, Any]
     runs: dict[str, str]
-    """The name of each seed's folder under `runs/`."""
+    """The name of each seed's folder under `runs/`. If tuned, it has none until it is `settled`."""
+    tuning: Tuning | None = None
 
     @property
     def title(self) -> str:
         return f"{self.group}: {self.name}" if self.group else self.name
+
+    @property
+    def seeds(self) -> list[str]:
+        return list(self.runs or (self.tuning.points[0].runs if self.tuning else ()))
+
+    @property
+    def folders(self) -> list[str]:
+        """The names of all runs that it may need."""
+        points = self.tuning.points if self.tuning else []
+        return [*self.runs.values(), *(x for p in points for x in (p.trial, *p.runs.values()))]
+
+    def settled(self, workdir: epath.PathLike) -> "Variant":
+        """Returns the variant with the settings and runs that its trials have chosen, if any."""
+        try:
+            chosen = self.tuning.choice(workdir).chosen if self.tuning else None
+        except InputError as error:
+            raise InputError(f"In the variant '{self.title}': {error}") from None
+        if not chosen:
+            return self
+        overrides = self.overrides | chosen.settings
+        return dataclasses.replace(self, overrides=overrides, runs=chosen.runs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,20 +76,31 @@ class Sweep:
     is_planned: bool = True
     """False for plain runs that a report has gathered."""
 
+    file: str = ""
+    """The config file that `expand` read."""
+
+    def settled(self, workdir: epath.PathLike) -> "Sweep":
+        return dataclasses.replace(self, variants=[x.settled(workdir) for x in self.variants])
+
     def save(self, workdir: epath.PathLike) -> None:
         path = epath.Path(workdir) / "sweeps" / f"{self.name}.json"
         values = dataclasses.asdict(self)
-        del values["made_from"], values["identities"], values["is_planned"]
+        del values["made_from"], values["identities"], values["is_planned"], values["file"]
         versioned.write(path, values)
 
     @classmethod
     def stored(cls, workdir: epath.PathLike) -> list["Sweep"]:
         """Every sweep that has been started in `workdir`."""
-        records = map(versioned.read, sorted((epath.Path(workdir) / "sweeps").glob("*.json")))
-        return [
-            cls(r["name"], r["description"], [Variant(**v) for v in r["variants"]], r["overrides"])
-            for r in records
-        ]
+
+        def variant(tuning: Any = None, **others: Any) -> Variant:
+            return Variant(**others, tuning=tuning and Tuning.of_record(tuning))
+
+        def parse(record: dict[str, Any]) -> Sweep:
+            variants = [variant(**values) for values in record["variants"]]
+            return cls(record["name"], record["description"], variants, record["overrides"])
+
+        files = sorted((epath.Path(workdir) / "sweeps").glob("*.json"))
+        return [versioned.read(file, parse) for file in files]
 
 
 def run_folder(workdir: epath.PathLike, run: str) -> epath.Path:
@@ -79,90 +113,141 @@ def expand(
     overrides: Mapping[str, Any],
     seeds: Sequence[int] | None,
     *,
+    name: str | None = None,
+    define: Callable[[Callable[..., None]], object] | None = None,
     sketch: bool = False,
     workdir: epath.Path | None = None,
 ) -> Sweep:
     """Lists and checks the runs of a sweep file. `overrides` apply to all of them.
 
-    With `sketch`, the data is read only for a task that cannot be traced without it. A run that
-    `workdir` holds already is found by its whole config, whatever its folder's name.
+    `name` and `define` take the place of the file's name and its `sweep(add)`. With `sketch`, the
+    data is read only for a task that cannot be traced without it. A run that `workdir` holds
+    already is found by its whole config, whatever its folder's name.
     """
     base = configs.load(source, overrides)
     file = configs.find(source)
     definitions = runpy.run_path(str(file))
-    if not callable(definitions.get("sweep")):
+    if not callable(define := define or definitions.get("sweep")):
         raise InputError(f"{file} must define sweep(add), which calls add once for each variant.")
     seeds = list(definitions.get("SEEDS", [base.seed]) if seeds is None else seeds)
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError(f"The seeds are {seeds}; give at least one, and none twice.")
     if "seed" in overrides:
         raise InputError("A sweep sets each run's seed; use --seeds in place of --config.seed.")
-    stored = stored_configs(workdir) if workdir else {}
-    folders = {identity(config): name for name, config in stored.items()}
-    identities: dict[str, str] = {}
-    unread: dict[str, Any] = {}
-    read: set[str] = set()
-    variants: list[Variant] = []
-    made_from: dict[str, provenance.MadeFrom] = {}
+    description = definitions["__doc__"] or ""
+    sweep = Sweep(name or file.stem, description, [], dict(overrides), file=str(file))
+    planner = _Planner(sweep, seeds, stored_experiments(workdir) if workdir else {}, sketch)
+    define(planner.add)
+    if not sweep.variants:
+        raise InputError(f"sweep(add) in {file} never calls add.")
+    idle = {name: x for name, x in planner.unread.items() if name not in planner.read}
+    fields.refuse(idle, f"the sweep {file}")
+    return sweep
+
+
+def stored_experiments(workdir: epath.Path) -> dict[str, dict[str, Any]]:
+    """Returns `fields.experiment` of each run in a sweep's folder, unless continued by hand."""
+    remote.connect(workdir)
+    found, parent = {}, workdir / "runs"
+    for run in sorted(x for x in parent.iterdir() if x.is_dir()) if parent.is_dir() else ():
+        with contextlib.suppress(InputError):  # not a run, or one of a task that is unknown here
+            fields.refuse_changed_by_hand(record := finished.record(run), run)
+            found[run.name] = fields.experiment(tasks.completed(configs.of_record(record)))
+    return found
+
+
+class _Planner:
+    """Fills a sweep, by one call of `add` for each variant."""
+
+    def __init__(
+        self, sweep: Sweep, seeds: list[int], stored: Mapping[str, dict[str, Any]], sketch: bool
+    ) -> None:
+        self.sweep, self.seeds, self.sketch = sweep, seeds, sketch
+        self.folders = {fields.hashed(experiment): name for name, experiment in stored.items()}
+        self.unread: dict[str, Any] = {}
+        self.read: set[str] = set()
+        self.rehearsed: dict[str, provenance.MadeFrom] = {}
 
     def add(
+        self,
         changes: Mapping[str, Any],
         *,
         name: str | None = None,
         group: str = "",
         published: float | None = None,
+        tune: Mapping[str, Sequence[Any]] | None = None,
+        choose_by: str | Sequence[str] = (),
+        best: str | None = None,
     ) -> None:
-        name = name or ", ".join(f"{field}={value}" for field, value in changes.items()) or "base"
+        name, overrides = name or tuning.label(changes) or "base", self.sweep.overrides
         variant = Variant(name, group, published, {**overrides, **changes}, {})
         try:
-            if fixed := sorted(changes.keys() & {"seed", *overrides}):
+            if fixed := sorted({*changes, *(tune or ())} & {"seed", *overrides}):
                 raise InputError(f"It sets {fixed[0]}, which the seeds or a flag also set.")
-            for seed in seeds:
-                config = configs.load(source, {**variant.overrides, "seed": seed})
-                unread.update(fields.unread(config))
-                read.update(fields.read_by(config))
-                fields.accept(config, unread)
-                training.check_config(config)
-                hashed = identity(config)
-                variant.runs[str(seed)] = folders.get(hashed, hashed)
-                identities[variant.runs[str(seed)]] = hashed
-            _check_distinct(variant, variants)
-            if not (sketch and _traces_without_data(config)):
-                made_from.update(dict.fromkeys(variant.runs.values(), _rehearse(config)))
+            if both := sorted(changes.keys() & (tune or {}).keys()):
+                raise InputError(f"It both sets and tunes {both[0]}. Leave one of them out.")
+            if tune:
+                names = tuning.checked_names(choose_by, best)
+                seed = next(x for x in tuning.SEEDS if x not in self.seeds)
+                points = self._points(variant.overrides, tune, seed)
+                variant = dataclasses.replace(variant, tuning=Tuning(seed, points, names, best))
+            elif choose_by or best:
+                raise InputError("It has choose_by or best, but nothing to choose. Give it tune.")
+            else:
+                variant.runs.update(self._runs(variant.overrides, self.seeds))
+            _check_distinct(variant, self.sweep.variants)
         except InputError as error:
-            raise InputError(f"In the variant '{variant.title}' of {file}: {error}") from None
-        variants.append(variant)
+            where = f"In the variant '{variant.title}' of {self.sweep.file}"
+            raise InputError(f"{where}: {error}") from None
+        self.sweep.variants.append(variant)
 
-    definitions["sweep"](add)
-    if not variants:
-        raise InputError(f"sweep(add) in {file} never calls add.")
-    fields.refuse({name: x for name, x in unread.items() if name not in read}, f"the sweep {file}")
-    description = definitions["__doc__"] or ""
-    return Sweep(file.stem, description, variants, dict(overrides), made_from, identities)
+    def _points(self, changes: dict[str, Any], tune: Mapping[str, Any], seed: int) -> list[Point]:
+        points: dict[str, Point] = {}
+        for settings in tuning.grid(tune):
+            runs = self._runs(changes | settings, [seed, *self.seeds])
+            if (trial := runs.pop(str(seed))) in points:
+                raise InputError(
+                    f"Its trials of {tuning.label(points[trial].settings)} and of "
+                    f"{tuning.label(settings)} are the same experiment. Does tune repeat a value, "
+                    "or have an option of a scheme that position.scheme does not name?"
+                )
+            points[trial] = Point(settings, trial, runs)
+        first, *others = (self.sweep.made_from[trial] for trial in points)
+        if any("valid" in provenance.differing(first, other) for other in others):
+            raise InputError(
+                "Its trials differ in their validation data, so their scores would not compare. "
+                "Make a variant of each."
+            )
+        return list(points.values())
 
-
-def stored_configs(workdir: epath.Path) -> dict[str, ConfigDict]:
-    """Returns the config of each run in a sweep's folder, but those that were continued by hand."""
-    remote.connect(workdir)
-    found, parent = {}, workdir / "runs"
-    for run in sorted(x for x in parent.iterdir() if x.is_dir()) if parent.is_dir() else ():
-        with contextlib.suppress(InputError):  # not a run, or one of a task that is unknown here
-            if not changed_by_hand(record := finished.record(run)):
-                found[run.name] = tasks.completed(configs.of_record(record))
-    return found
-
-
-def changed_by_hand(record: Mapping[str, Any]) -> list[str]:
-    """Describes the changes that have made a run another than the one that it began as."""
-    changes = (item for resume in record.get("history", []) for item in resume["changes"].items())
-    return [f"{name} {change}" for name, change in changes if name not in fields.INCIDENTAL]
+    def _runs(self, changes: dict[str, Any], seeds: list[int]) -> dict[str, str]:
+        """Checks one config, and returns the name of its folder for each seed."""
+        config, runs = configs.load(self.sweep.file, changes), {}
+        self.unread.update(fields.unread(config))
+        self.read.update(fields.read_by(config))
+        fields.accept(config, self.unread)
+        for seed in seeds:
+            checks.integer("seed", seed, 0)
+            config.seed = seed
+            identity = fields.identity(config)
+            runs[str(seed)] = run = self.folders.get(identity, identity)
+            self.sweep.identities[run] = identity
+        config.seed = max(seeds)
+        training.check_config(config)
+        # The optimiser has no say in the data or the model.
+        shape = {k: x for k, x in fields.read_by(config).items() if not k.startswith("optimizer.")}
+        if (key := fields.hashed(shape)) not in self.rehearsed:
+            is_sketched = self.sketch and _traces_without_data(config)
+            self.rehearsed[key] = {} if is_sketched else _rehearse(config)
+        self.sweep.made_from.update(dict.fromkeys(runs.values(), self.rehearsed[key]))
+        return runs
 
 
 def _check_distinct(variant: Variant, others: Sequence[Variant]) -> None:
     for other in others:
         if other.title == variant.title:
             raise InputError("Another variant has the same name; give each its own.")
-        if other.group == variant.group and other.runs == variant.runs:
+        if other.group == variant.group and {*other.folders} == {*variant.folders}:
             raise InputError(
                 f"It is the same experiment as '{other.name}'. Does it change options of a "
                 "scheme that position.scheme does not name?"

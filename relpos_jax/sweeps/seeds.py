@@ -1,31 +1,45 @@
 """The runs of a sweep's variants with other seeds than those that it was last started with."""
 
+import collections
 import dataclasses
+import functools
+from collections.abc import Collection, Mapping
 
 from etils import epath
-from ml_collections import ConfigDict
 
-from relpos_jax.config.fields import identity
-from relpos_jax.sweeps.plan import Sweep, stored_configs
+from relpos_jax.config.fields import hashed
+from relpos_jax.sweeps import tuning
+from relpos_jax.sweeps.plan import Sweep, stored_experiments
 
 
-def with_earlier(sweep: Sweep, workdir: epath.Path) -> Sweep:
+class Earlier:
     """A sweep's record has the seeds of its last start. The runs of other starts count too."""
-    configs, variants = stored_configs(workdir), []
-    listed = {name for variant in sweep.variants for name in variant.runs.values()}
-    for variant in sweep.variants:
-        runs = dict(variant.runs)
-        for seed, name in variant.runs.items():
-            planned = identity(configs[name]) if name in configs else name
-            for other in sorted(configs.keys() - listed):
-                if identity_at(configs[other], int(seed)) == planned:
-                    runs.setdefault(str(configs[other].seed), other)
-        if runs != variant.runs:
-            runs = dict(sorted(runs.items(), key=lambda item: int(item[0])))
-        variants.append(dataclasses.replace(variant, runs=runs))
-    return dataclasses.replace(sweep, variants=variants)
 
+    def __init__(self, workdir: epath.Path) -> None:
+        self._stored = stored_experiments(workdir)
+        self._by_hash = functools.cache(self._index)
 
-def identity_at(config: ConfigDict, seed: int) -> str:
-    """Returns the hash that the config would have with this seed."""
-    return identity(ConfigDict({**config.to_dict(), "seed": seed}))
+    def added_to(self, sweep: Sweep) -> Sweep:
+        listed = {name for variant in sweep.variants for name in variant.folders}
+        variants = [
+            dataclasses.replace(x, runs=self.beside(x.runs, listed)) for x in sweep.variants
+        ]
+        return dataclasses.replace(sweep, variants=variants)
+
+    def beside(self, runs: Mapping[str, str], listed: Collection[str] = ()) -> dict[str, str]:
+        """Returns `runs` and those, if not `listed`, that differ from them in their seed alone."""
+        found = dict(runs)
+        for seed, name in runs.items():
+            planned = hashed(self._stored[name]) if name in self._stored else name
+            for other in self._by_hash(int(seed))[planned]:
+                if other not in listed:
+                    found.setdefault(str(self._stored[other]["seed"]), other)
+        return found if found == runs else dict(sorted(found.items(), key=lambda x: int(x[0])))
+
+    def _index(self, seed: int) -> dict[str, list[str]]:
+        """Lists the runs, but no trial, under the hash that they would have with this seed."""
+        found = collections.defaultdict(list)
+        for name, experiment in self._stored.items():
+            if experiment["seed"] not in tuning.SEEDS:
+                found[hashed(experiment | {"seed": seed})].append(name)
+        return found

@@ -43,7 +43,7 @@ class Jit:
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(AXIS))
 
     def compile(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Wraps `step(sum_over_devices, state, carry, batch, rows)`; donates state and carry."""
+        """Wraps `step(sum_over_devices, state, carry, ...)`, and donates state and carry."""
         return jax.jit(
             functools.partial(self._on_mesh, step),
             out_shardings=(self.whole, self.by_rows, self.whole),

@@ -17,7 +17,7 @@ import numpy as np
 
 from relpos_jax.config.fields import differing
 from relpos_jax.core.backends.report import platform_of
-from relpos_jax.errors import RunError
+from relpos_jax.errors import DivergenceError
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import trees
 from relpos_jax.tasks.base import Task
@@ -25,6 +25,7 @@ from relpos_jax.training import attention_checks, hosts, signals, warm_start
 from relpos_jax.training.checkpoints import Checkpoints
 from relpos_jax.training.devices import PLACEMENTS, RowParallel, count_rows, to_host
 from relpos_jax.training.logs import Logs
+from relpos_jax.training.optimizer import peak_rate
 from relpos_jax.training.step import Metrics, State, initial_state, train_step
 
 logger = logging.getLogger(__name__)
@@ -95,6 +96,8 @@ class Loop:
         self.parameter_count = sum(x.size for x in jax.tree.leaves(tree["state"].params))
         self.state = self.placement.place(tree["state"])
         self.carry = self.placement.split(tree["carry"], self.train.accumulate)
+        self.valid_losses: dict[int, float] = {}
+        """By step, those that this process has measured."""
 
     def run(self, callback: Callable[[dict[str, Any]], object] | None = None) -> None:
         """Trains up to `train.steps`. On SIGINT or SIGTERM, saves and then raises to exit."""
@@ -138,10 +141,11 @@ class Loop:
             functools.partial(train_step, self.task, self.task.config)
         )
         compiled = attention_checks.watched(compiled, platform_of(self.placement.devices[0]))
+        peak = self.placement.replicate(np.float32(peak_rate(self.task.config)))
         queued: collections.deque[Metrics] = collections.deque()
         clock = time.perf_counter()
         for step in range(self.progress.step + 1, train.steps + 1):
-            self.state, self.carry, latest = compiled(self.state, self.carry, *next(batches))
+            self.state, self.carry, latest = compiled(self.state, self.carry, *next(batches), peak)
             queued.append(latest)
             stopping = next(stops)
             validating = step % train.eval_every == 0 or step == train.steps
@@ -181,6 +185,7 @@ class Loop:
         scores = self.task.validate(params, self.scoring)
         if not math.isfinite(scores["loss"]):
             raise self._diverged(f"Step {self.progress.step} has a non-finite validation loss")
+        self.valid_losses[self.progress.step] = float(scores["loss"])
         return {f"valid_{name}": float(score) for name, score in scores.items()}
 
     def _save(self, valid_loss: float | None) -> None:
@@ -212,10 +217,10 @@ class Loop:
         self.checkpoints.settle()
         return trees.saved_steps(self.folder.checkpoints)
 
-    def _diverged(self, what: str) -> RunError:
+    def _diverged(self, what: str) -> DivergenceError:
         steps = hosts.on_first(self._settle)
         safe = f"The checkpoint of step {steps[-1]} is whole." if steps else "Nothing was saved."
-        return RunError(
+        return DivergenceError(
             f"{what}, so training has stopped. {safe} Try a new run with a lower "
             "optimizer.learning_rate, more optimizer.warmup_steps, or optimizer.clip_norm."
         )

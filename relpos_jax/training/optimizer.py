@@ -14,7 +14,17 @@ from relpos_jax.errors import InputError, checks
 from relpos_jax.storage import trees
 
 
-def schedule(config: ConfigDict) -> Callable[[jax.typing.ArrayLike], jax.Array]:
+def peak_rate(config: ConfigDict) -> float:
+    options = config.optimizer
+    if options.schedule != "paper":
+        return options.learning_rate
+    # The peak of d^-0.5 * min(step^-0.5, step * warmup^-1.5), from Vaswani et al. 2017.
+    return options.learning_rate * (config.model.features * max(options.warmup_steps, 1)) ** -0.5
+
+
+def schedule(
+    config: ConfigDict, peak: jax.Array | None = None
+) -> Callable[[jax.typing.ArrayLike], jax.Array]:
     """Returns the learning rate as a function of the number of steps already taken."""
     options = config.optimizer
     warmup = max(options.warmup_steps, 1)
@@ -28,14 +38,11 @@ def schedule(config: ConfigDict) -> Callable[[jax.typing.ArrayLike], jax.Array]:
     }
     decays["paper"] = decays["inverse_sqrt"]
     checks.choice("optimizer.schedule", options.schedule, decays)
-    decay, peak = decays[options.schedule], options.learning_rate
-    if options.schedule == "paper":
-        # The peak of d^-0.5 * min(step^-0.5, step * warmup^-1.5), from Vaswani et al. 2017.
-        peak *= (config.model.features * warmup) ** -0.5
+    decay, top = decays[options.schedule], peak_rate(config) if peak is None else peak
 
     def rate(taken: jax.typing.ArrayLike) -> jax.Array:
         step = jnp.asarray(taken) + 1
-        return peak * jnp.where(step < warmup, step / warmup, decay(step - warmup))
+        return top * jnp.where(step < warmup, step / warmup, decay(step - warmup))
 
     return rate
 
@@ -48,7 +55,7 @@ def rescheduled(config: ConfigDict, history: list[dict[str, Any]]) -> list[int]:
     return [step for step in steps if step > config.optimizer.warmup_steps]
 
 
-def optimizer(config: ConfigDict) -> optax.GradientTransformation:
+def optimizer(config: ConfigDict, peak: jax.Array | None = None) -> optax.GradientTransformation:
     """Returns clipping, the named optimiser, weight decay and the schedule, in that order."""
     options = config.optimizer
     adam = optax.scale_by_adam(options.beta1, options.beta2, options.epsilon)
@@ -82,7 +89,7 @@ def optimizer(config: ConfigDict) -> optax.GradientTransformation:
         directions[options.name],
         # The mask, though full, is part of the state that checkpoints store.
         optax.masked(optax.stateless(functools.partial(jax.tree.map_with_path, decayed)), True),
-        optax.scale_by_learning_rate(schedule(config)),
+        optax.scale_by_learning_rate(schedule(config, peak)),
     )
 
 

@@ -92,6 +92,7 @@ def reopen(folder: Folder, task: Task, step: int) -> None:
         made_from |= lineage.starting_weights(config)
         examples.write(folder.path, lineage.trained_on(task))
     record[provenance.KEY] = made_from
+    record.pop(finished.DIVERGED, None)
     record[code.KEY] = code.of(all_parts(config.position.to_dict()))
     record["vocabulary_sha256"] = finished.digests(task.folder, task.vocabulary_files)
     folder.unfinish()

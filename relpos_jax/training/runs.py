@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from relpos_jax import tasks
 from relpos_jax.config import flatten, of_record
 from relpos_jax.config.fields import differing
-from relpos_jax.errors import InputError, RunError
+from relpos_jax.errors import DivergenceError, InputError, RunError
 from relpos_jax.runs import code, finished, provenance
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import outputs, paths, remote, trees, versioned
@@ -86,6 +86,9 @@ def train(
             logger.info("Training %s parameters on %d x %s.", size, len(used), used[0].device_kind)
             loop.run(callback)
             return _finish(loop)
+        except DivergenceError as error:
+            hosts.on_first(folder.note_divergence, str(error))
+            raise
         except OSError as error:
             if not paths.is_full(error):
                 raise
@@ -229,10 +232,13 @@ def _select(loop: Loop) -> tuple[Params, dict[str, Any]]:
         if steps in tried:
             continue
         tried.append(steps)
-        scores = loop.task.validate(loop.parallel.placement.replicate(params), loop.scoring)
-        if scores["loss"] < min(losses.values(), default=math.inf):
+        loss = loop.valid_losses.get(steps[0]) if len(steps) == 1 else None
+        if loss is None:
+            placed = loop.parallel.placement.replicate(params)
+            loss = float(loop.task.validate(placed, loop.scoring)["loss"])
+        if loss < min(losses.values(), default=math.inf):
             chosen = params, {"name": name, "steps": steps, "valid_losses": losses}
-        losses[name] = float(scores["loss"])
+        losses[name] = loss
     if not losses:
         raise RunError(f"No checkpoint in {stored.directory} can be read back. Check the disk.")
     return chosen

@@ -51,8 +51,12 @@ def train_step(
     carry: Carry,
     batch: Batch,
     rows: jax.Array,
+    peak: jax.Array | None = None,
 ) -> tuple[State, Carry, Metrics]:
-    """Takes one step on some rows of the global batch, whose indices there are `rows`."""
+    """Takes one step on some rows of the global batch, whose indices there are `rows`.
+
+    Given the config's `peak_rate` as `peak`, one compiled program serves every learning rate.
+    """
     step_key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, rows)
     trained = _trained(task, state.params)
@@ -69,8 +73,8 @@ def train_step(
     # Divide only now: a mean of means would overweight the parts that have few tokens.
     loss, weight, gradient = sum_over_devices(totals)
     gradient = jax.tree.map(lambda x: (x / weight).astype(x.dtype), gradient)
-    updates, moments = optimizer(config).update(gradient, state.optimizer, trained)
-    metrics = Metrics(loss, weight, optax.tree.norm(gradient), schedule(config)(state.step))
+    updates, moments = optimizer(config, peak).update(gradient, state.optimizer, trained)
+    metrics = Metrics(loss, weight, optax.tree.norm(gradient), schedule(config, peak)(state.step))
     updates = _by_factor(lambda factor, x: x if factor == 1 else factor * x, task, updates)
     params = _completed(optax.apply_updates(trained, updates), state.params)
     return State(state.step + 1, state.key, params, moments), carry, metrics

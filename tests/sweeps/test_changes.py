@@ -39,7 +39,7 @@ def sweep(add):
 """
 
 
-def in_this_process(todo, slots):
+def in_this_process(todo, slots, then):
     for job in todo:
         command("train", *job.flags)
     return []

@@ -9,7 +9,7 @@ import pytest
 
 from relpos_jax.errors import RunError
 from relpos_jax.storage import trees
-from relpos_jax.sweeps import launch, plan
+from relpos_jax.sweeps import plan, schedule
 from relpos_jax.training import train
 from tests.tables import unpadded
 from tests.training import toy
@@ -86,7 +86,7 @@ def test_a_sweep_keeps_its_runs_and_logs_in_a_bucket(sweep, tmp_path):
     bucket = empty_bucket()
     sweep(f"--workdir={bucket}", "--shard=1/3")
     source = str(tmp_path / "mine.py")
-    jobs = launch.jobs(plan.expand(source, {}, None, workdir=bucket), source, bucket)
+    jobs = schedule.Schedule([plan.expand(source, {}, None, workdir=bucket)], bucket).jobs
     assert len(plan.Sweep.stored(bucket)) == 1
     assert [job.state for job in jobs] == ["new", "finished", "new"]
     assert "step 10/10" in jobs[1].log.read_text()

@@ -15,7 +15,7 @@ from relpos_jax.errors import InputError
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import bundled
 from relpos_jax.studies import outcomes
-from relpos_jax.sweeps import launch, plan, slots
+from relpos_jax.sweeps import launch, plan, schedule, slots
 from relpos_jax.training import train
 from tests.training import toy
 
@@ -100,7 +100,7 @@ def test_a_killed_job_is_reported_with_its_signal(tmp_path, monkeypatch):
 def test_a_run_that_is_not_the_planned_one_is_neither_trained_nor_reported(tmp_path, monkeypatch):
     (file := tmp_path / "mine.py").write_text(SWEEP)
     sweep = plan.expand(str(file), {}, None)
-    [job] = launch.jobs(sweep, str(file), tmp_path)
+    [job] = schedule.Schedule([sweep], tmp_path).jobs
     monkeypatch.setattr(sys, "argv", ["train", *job.flags])
     command = runpy.run_path(str(bundled.files("experiments")["train"]))["main"]
 

@@ -3,9 +3,10 @@ import textwrap
 import pytest
 
 from relpos_jax import config
+from relpos_jax.config import fields
 from relpos_jax.errors import InputError
 from relpos_jax.storage import bundled
-from relpos_jax.sweeps import launch, plan, slots
+from relpos_jax.sweeps import plan, schedule, slots
 from tests.training import toy
 
 
@@ -18,7 +19,7 @@ def sweep_file(folder, body):
 def assert_flags_give_the_planned_configs(jobs, source):
     for job in jobs:
         flags = dict(flag.removeprefix("--config.").split("=", 1) for flag in job.flags[3:])
-        assert plan.identity(config.load(source, flags)) == job.folder.name
+        assert fields.identity(config.load(source, flags)) == job.folder.name
 
 
 def test_each_job_is_the_config_that_was_checked_and_shared_runs_are_trained_once(tmp_path):
@@ -29,7 +30,7 @@ add({"data.carry": True, "optimizer.learning_rate": 1e-5}, name="slow", group="a
 """
     source = sweep_file(tmp_path, body)
     sweep = plan.expand(source, {"train.steps": "7"}, None)
-    jobs = launch.jobs(sweep, source, tmp_path)
+    jobs = schedule.Schedule([sweep], tmp_path).jobs
     first = "position.shaw.clip=(8, 4), data.words=1, 2"
     assert [job.title for job in jobs] == [f"{n}, seed {s}" for s in "34" for n in (first, "slow")]
     assert_flags_give_the_planned_configs(jobs, source)
@@ -41,7 +42,7 @@ add({"data.carry": True, "optimizer.learning_rate": 1e-5}, name="slow", group="a
 
 def test_a_run_is_known_by_what_can_change_its_result():
     def name(**changes):
-        return plan.identity(toy.configure({k.replace("__", "."): v for k, v in changes.items()}))
+        return fields.identity(toy.configure({k.replace("__", "."): v for k, v in changes.items()}))
 
     assert name() == name(train__parallel="pmap") == name(position__t5__num_buckets=8)
     others = [name(seed=1), name(train__steps=11), name(position__shaw__clip=3), name()]
@@ -79,7 +80,7 @@ def test_the_bundled_sweeps_share_their_common_runs(monkeypatch):
     runs = {}
     for name in names:
         sweep = plan.expand(name, {}, [0])
-        assert_flags_give_the_planned_configs(launch.jobs(sweep, name, "runs"), name)
+        assert_flags_give_the_planned_configs(schedule.Schedule([sweep], "runs").jobs, name)
         runs |= {(sweep.name, v.title): v.runs["0"] for v in sweep.variants}
     assert runs["clipping", "k = 16"] == runs["key_value", "both"] == runs["schemes", "shaw"]
     assert runs["key_value", "neither"] == runs["schemes", "none"]

@@ -197,7 +197,7 @@ def test_a_sweep_notices_that_its_pretrained_weights_have_changed(stored):
         "made_from": lineage.starting_weights(config),
     }
     Path("w/runs/begun/config.json").write_text(json.dumps(record))
-    with mock.patch.object(launch, "run", lambda todo, slots: []):
+    with mock.patch.object(launch, "run", lambda todo, slots, then: []):
         command("sweep", "--config=mine.py", "--workdir=w")
         weights = safetensors.load_file("models/gpt2/model.safetensors")
         safetensors.save_file(

@@ -13,7 +13,7 @@ from relpos_jax import models
 from relpos_jax.data import layouts
 from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.words import UNKNOWN, Words
-from relpos_jax.errors import RunError
+from relpos_jax.errors import DivergenceError
 from relpos_jax.tasks.algorithmic import examples, problems
 from relpos_jax.tasks.algorithmic.outputs import Output
 from relpos_jax.tasks.algorithmic.preparation import END, SEPARATOR, Prepared, Split
@@ -72,7 +72,9 @@ class Greedy:
         ids = written.tolist()
         ids = ids[: ids.index(END) + 1] if END in ids else ids
         if min(ids) < 0:
-            raise RunError("The model's logits are NaN on a test example, so it cannot be scored.")
+            raise DivergenceError(
+                "The model's logits are NaN on a test example, so it cannot be scored."
+            )
         words = self._words.words
         # data.vocab_size may have added classes that stand for no token.
         return " ".join(words[index if index < len(words) else UNKNOWN] for index in ids)

@@ -14,7 +14,7 @@ from relpos_jax import models, pretrained
 from relpos_jax.data import batching, glue, layouts
 from relpos_jax.data.splits import refuse_files
 from relpos_jax.data.words import Words
-from relpos_jax.errors import InputError, RunError
+from relpos_jax.errors import DivergenceError, InputError
 from relpos_jax.metrics import by_shift, measures
 from relpos_jax.pretrained import shifting
 from relpos_jax.pretrained.model import KINDS
@@ -170,7 +170,7 @@ class Classification(Task):
             **{name: rows[shifts.index(trained)][name] for name in ("accuracy", "matthews")},
             "valid_accuracy": float(np.mean(on_valid == valid)),
             "valid_matthews": measures.agreement(valid, on_valid, labels)["matthews"],
-            "metric": "matthews" if self.config.data.corpus == "cola" else "accuracy",
+            "metric": self.main_metric(()),
             "train_shift": trained,
             "rows": rows,
             "examples": len(gold),
@@ -179,6 +179,9 @@ class Classification(Task):
             "test_sha256": preparation.sha256(self._examples["test"]),
             **self._counts,
         }
+
+    def main_metric(self, names: Collection[str]) -> str:
+        return "matthews" if self.config.data.corpus == "cola" else "accuracy"
 
     def summary(self, results: dict[str, Any]) -> str:
         return (
@@ -224,7 +227,7 @@ class Classification(Task):
             outputs = parallel(self._evaluate)(params, self._at_shift(batch, shift))
             losses[indices], predicted[indices] = (x[batch["classes"] > 0] for x in outputs)
         if not np.isfinite(losses).all():
-            raise RunError(f"At shift {shift} the model gives NaN. Lower the learning rate.")
+            raise DivergenceError(f"At shift {shift} the model gives NaN. Lower the learning rate.")
         return losses, predicted
 
 

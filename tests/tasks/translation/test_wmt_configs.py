@@ -5,6 +5,7 @@ import pytest
 from etils import epath
 
 from relpos_jax import config as configs
+from relpos_jax.config import fields
 from relpos_jax.sweeps import plan
 from relpos_jax.tasks.translation import Translation
 from relpos_jax.training.optimizer import schedule
@@ -70,7 +71,7 @@ def variants(monkeypatch, name):
 
 
 def identity(name, overrides):
-    return plan.identity(configs.load(name, overrides))
+    return fields.identity(configs.load(name, overrides))
 
 
 @pytest.mark.parametrize(
