@@ -38,9 +38,9 @@ TINY = {
 }
 
 
-def found_and_whole(digits, count, **options):
+def found_and_whole(digits, count, extra, **options):
     """Returns what `suspects` does, and the margin of every token by its index."""
-    scheme = rp.Shaw(2, per_head=True, initializer="normal") + rp.LogScale(4)
+    scheme = rp.Shaw(2, per_head=True, initializer="normal") + extra
     sizes = dict(features=16, num_heads=2, num_layers=2, mlp_features=16, **options)
     model = models.Decoder(models.Architecture(len(WORDS), scheme, norm="pre", **sizes))
     example = coupled.coupled_addition(Random(0), digits)
@@ -58,23 +58,21 @@ def found_and_whole(digits, count, **options):
 OF_TRAINING = dict(dropout=0.5, attention_dropout=0.5, remat=True, implementation="blockwise")
 
 
-@pytest.mark.parametrize(("digits", "options"), [(1, {}), (9, OF_TRAINING)])
-def test_the_margins_of_a_short_sums_whole_answer_are_the_models_own(digits, options):
-    indices, found, whole = found_and_whole(digits, 32, **options)
+@pytest.mark.parametrize(
+    ("digits", "extra", "options"), [(1, rp.Crowding(2), {}), (40, rp.LogScale(4), OF_TRAINING)]
+)
+def test_a_short_sums_margins_are_the_models_own_and_in_order(digits, extra, options):
+    """The estimate's sample is every key here, so it must order the digits rightly."""
+    indices, found, whole = found_and_whole(digits, 64, extra, **options)
     assert sorted(indices) == list(range(2 * digits + 3, 3 * digits + 5))
     np.testing.assert_allclose(found, whole[indices], atol=1e-4)
+    assert (np.diff(found) > -1e-4).all()
 
 
-def test_the_estimate_orders_the_digits_rightly_while_its_sample_is_every_key():
-    indices, _, whole = found_and_whole(80, 82)
-    assert (np.diff(whole[indices]) > -1e-4).all()
-
-
-def test_the_worst_digit_of_a_long_sum_is_found_with_its_exact_margin(monkeypatch):
-    monkeypatch.setattr(margins, "_CHUNK", 500)
-    indices, found, whole = found_and_whole(400, 32)
+def test_the_worst_digit_of_a_long_sum_is_found_with_its_exact_margin():
+    indices, found, whole = found_and_whole(600, 32, rp.Crowding(2))
     np.testing.assert_allclose(found, whole[indices], atol=1e-4)
-    assert indices[found.argmin()] == 803 + whole[803:].argmin()
+    assert indices[found.argmin()] == 1203 + whole[1203:].argmin()
 
 
 def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(tmp_path, capsys):
@@ -94,6 +92,7 @@ def test_the_command_finds_real_errors_in_the_test_sums_and_stops_there(tmp_path
     [
         ("addition", {"model.num_layers": "3"}),
         ("addition", {"position.shaw.values": "False"}),
+        ("addition", {"position.scheme": "shaw+rope"}),
         ("addition", {"data.problem": "coupled_copy"}),
         ("multi30k", {}),
     ],

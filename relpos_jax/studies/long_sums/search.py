@@ -19,14 +19,7 @@ from relpos_jax.training import Run
 
 logger = logging.getLogger(__name__)
 
-_FIXED = (
-    "task",
-    "data.problem",
-    "data.use_positions",
-    "model.",
-    "position.scheme",
-    "position.shaw",
-)
+_FIXED = ("task", "data.problem", "data.use_positions", "model.", "position.shaw")
 _FREE = (
     "model.features",
     "model.num_heads",
@@ -94,3 +87,9 @@ def _check(run: Run) -> None:
                 f"The run's {name} is {given[name]!r}, but this search needs {wanted[name]!r}, as "
                 "in the config `addition`. Score the run with `relpos evaluate`."
             )
+    scheme = run.config.position.scheme
+    if {name.strip() for name in scheme.split("+")} - {"crowding", "log_scale"} != {"shaw"}:
+        raise InputError(
+            f"The run's position.scheme is {scheme!r}, but this search needs shaw, with at most "
+            "crowding and log_scale. Score the run with `relpos evaluate`."
+        )
