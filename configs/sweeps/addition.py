@@ -1,4 +1,4 @@
-"""Addition of 1,000 digits after training on at most 10, with five seeds.
+"""Addition of 1,000 digits after training on at most 10, with ten seeds.
 
 Digits of equal significance share a position, which is knowledge of the task that we supply.
 """
@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from relpos_jax.config import load
 
-SEEDS = (0, 1, 2, 3, 4)
+SEEDS = (10, 11, 12, 13, 14, 15, 16, 17, 18, 19)  # None had a part in choosing the settings.
 
 
 def get_config() -> ConfigDict:
@@ -17,4 +17,4 @@ def get_config() -> ConfigDict:
 
 
 def sweep(add: Callable[..., None]) -> None:
-    add({}, name="coupled, shaw, scaled")
+    add({}, name="coupled, shaw, crowding")

@@ -27,7 +27,6 @@ TINY = {
     "data.valid_examples": "10",
     "data.test_examples": "10",
     "data.test_lengths": "12",
-    "data.extra_tests": "",
     "data.buckets": "1",
     # These differ from the config's, and the search must not mind.
     "model.dropout": "0.1",

@@ -179,7 +179,8 @@ def test_both_ways_of_scoring_are_greedy_decoding(tmp_path, use_positions):
 def test_the_bundled_config_learns_to_add_longer_numbers(tmp_path):
     changes = {"data.train_length": 5, "data.test_lengths": (12,), "data.test_examples": 20}
     changes |= {"data.train_examples": 10_000, "data.valid_examples": 20, "data.buckets": 1}
-    changes |= {"train.steps": 700, "optimizer.warmup_steps": 50}
+    changes |= {"train.steps": 700, "optimizer.warmup_steps": 50, "position.crowding.most": 10.0}
+    changes |= {"data.extra_tests": ",".join(SUMS[1:])}
     run = training.train(configs.load("addition", changes), tmp_path, devices=ONE_DEVICE)
     scores = {"coupled_addition": run.results["accuracy_by_length"], **run.results["extra_tests"]}
     assert list(scores) == list(SUMS) and scores["coupled_addition"]["12"] >= 0.8
