@@ -10,7 +10,6 @@ from relpos_jax.errors import InputError, checks
 from relpos_jax.models import block, sequence
 from relpos_jax.models.architecture import ACTIVATIONS, Architecture
 from relpos_jax.models.block import Hidden
-from relpos_jax.models.linear import Linear
 from relpos_jax.models.tokens import Tokens, check_tokens
 
 
@@ -36,21 +35,18 @@ class Embedding(nn.Module):
             self.output_bias = self.param(
                 "output_bias", nn.initializers.zeros, shape[:1], jnp.float32
             )
-        if conventions.output_transform:
-            self.transform, self.transform_norm = block.dense(arch, arch.features), block.norm(arch)
+        # A layer has parameters only if it is called.
+        self.transform, self.transform_norm = block.dense(arch, arch.features), block.norm(arch)
         self.project_vectors = block.dense(arch, arch.features)
-        if conventions.embedding_features:
-            self.project_in = Linear((arch.features,), use_bias=False, dtype=arch.dtype)
-            self.project_out = Linear(shape[1:], use_bias=False, dtype=arch.dtype)
+        self.project_in = block.dense(arch, arch.features, bias=False)
+        self.project_out = block.dense(arch, shape[1], bias=False)
 
     def __call__(self, tokens: Tokens) -> Hidden:
         check_tokens("tokens", tokens)
         if tokens.vectors is not None:
             return self.project_vectors(blank(tokens.vectors, tokens.segments != 0))
-        conventions, remedy = (
-            self.arch.conventions,
-            "use the model's own vocabulary, or raise vocab_size",
-        )
+        conventions = self.arch.conventions
+        remedy = "use the model's own vocabulary, or raise vocab_size"
         x = checks.rows("ids", self.table, tokens.ids, remedy)
         if self.arch.scale_embedding:
             x = x * self.arch.features**0.5

@@ -101,7 +101,7 @@ def generate(
             logits, filled = model.step(prompt, state)
             return logits[rows, last], filled
         # All of a long prompt's logits would take more memory than the model.
-        hidden, filled = model._hidden_step(prompt, state)
+        hidden, filled = model.decoder(model.embedding(prompt), prompt, past=state)
         return model.embedding.logits(hidden[rows, last]), filled
 
     logits, state = model.apply(variables, method=read_prompt)

@@ -1,6 +1,5 @@
 """A stack of layers with its positions: everything between token embeddings and logits."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -94,20 +93,13 @@ class Past(struct.PyTreeNode):
         return cls(caches, Cache.empty(batch, max(rooms), 0, 0))
 
     def advance(
-        self, caches: list[Cache], counted: jax.Array, segment_ids: jax.Array
+        self, caches: list[Any], counted: jax.Array, segment_ids: jax.Array
     ) -> tuple["Past", jax.Array]:
         """Also returns which tokens [b, n] were counted from one that had not been dropped."""
         nothing = jnp.zeros((*counted.shape, 0, 0), jnp.float32)
         new = Side(nothing, counted, jnp.arange(counted.shape[1]), segment_ids)
         tokens, _, valid = eviction.append(self.tokens, new, new, nothing, Sight(back=0), "")
         return Past(tuple(caches), tokens), valid
-
-
-@dataclasses.dataclass
-class Output:
-    hidden: Hidden
-    past: Past | None
-    memory: Memory | None
 
 
 class Stack(nn.Module):
@@ -151,7 +143,8 @@ class Stack(nn.Module):
         memory: Memory | None = None,
         past: Past | None = None,
         sources: tuple[Source, ...] | None = None,
-    ) -> Output:
+    ) -> tuple[Hidden, Any]:
+        """Also returns what takes the place of `memory` or `past`, if it was given either."""
         arch, scheme = self.arch, self.scheme.select()
         seeds = None if keys is None else DropoutSeeds.from_keys(keys)
         if past is not None:
@@ -219,19 +212,19 @@ class Stack(nn.Module):
                 None if sources is None else sources[i],
                 block.fork(seeds, i),
             )
+            caches.append(cache)
             if i == 0 and arch.conventions.convolution_width:
                 x = self.convolution(
                     inputs[0], x, tokens.segments, block.fork(seeds, arch.num_layers + 1)
                 )
-            if cache is not None:
-                caches.append(cache)
+        state: Memory | Past | None = None
         if memory is not None:
             new = Memory(tuple(inputs), tokens.segments)
-            memory = memory.advance(new, padded=tokens.segment_ids is not None)
+            state = memory.advance(new, padded=tokens.segment_ids is not None)
         if past is not None:
-            past, valid = past.advance(caches, counted, tokens.segments)
+            state, valid = past.advance(caches, counted, tokens.segments)
             x = checks.poison(x, valid[..., None])
-        return Output(self.final_norm(x) if arch.norm == "pre" else x, past, memory)
+        return self.final_norm(x) if arch.norm == "pre" else x, state
 
     def _place(self, x: Hidden, positions: jax.Array, gate: jax.Array | None) -> Hidden:
         absolute = self.scheme.select().embed(self.absolute, positions, self.arch.features)

@@ -57,7 +57,7 @@ class Encoder(nn.Module):
 
     def hidden(self, tokens: Tokens, key: jax.Array | None = None) -> Hidden:
         """The same as a call."""
-        return self.encoder(self.embedding(tokens), tokens, _keys(key, tokens)).hidden
+        return self.encoder(self.embedding(tokens), tokens, _keys(key, tokens))[0]
 
     @nn.nowrap
     def start(self, batch: int, capacity: int, per_step: int | None = None) -> Past:
@@ -73,9 +73,7 @@ class Encoder(nn.Module):
 
     def step(self, tokens: Tokens, state: Past) -> tuple[Hidden, Past]:
         """Takes any number of whole chunks that follow those of earlier steps."""
-        out = self.encoder(self.embedding(tokens), tokens, past=state)
-        assert out.past is not None
-        return out.hidden, out.past
+        return self.encoder(self.embedding(tokens), tokens, past=state)
 
 
 class Decoder(nn.Module):
@@ -99,15 +97,15 @@ class Decoder(nn.Module):
 
     def hidden(self, tokens: Tokens, key: jax.Array | None = None) -> Hidden:
         """Returns the vectors that the logits are made from."""
-        return self.decoder(self.embedding(tokens), tokens, _keys(key, tokens)).hidden
+        return self.decoder(self.embedding(tokens), tokens, _keys(key, tokens))[0]
 
     def with_memory(
         self, tokens: Tokens, memory: Memory, key: jax.Array | None = None
     ) -> tuple[Logits, Memory]:
         """Also attends to `memory`, and returns the memory for the tokens that follow."""
-        out = self.decoder(self.embedding(tokens), tokens, _keys(key, tokens), memory=memory)
-        assert out.memory is not None
-        return self.embedding.logits(out.hidden), out.memory
+        keys = _keys(key, tokens)
+        hidden, memory = self.decoder(self.embedding(tokens), tokens, keys, memory=memory)
+        return self.embedding.logits(hidden), memory
 
     @nn.nowrap
     def start(self, batch: int, capacity: int, per_step: int | None = None) -> Past:
@@ -120,13 +118,8 @@ class Decoder(nn.Module):
 
     def step(self, tokens: Tokens, state: Past) -> tuple[Logits, Past]:
         """Takes any number of tokens that follow those of earlier steps."""
-        hidden, state = self._hidden_step(tokens, state)
+        hidden, state = self.decoder(self.embedding(tokens), tokens, past=state)
         return self.embedding.logits(hidden), state
-
-    def _hidden_step(self, tokens: Tokens, state: Past) -> tuple[Hidden, Past]:
-        out = self.decoder(self.embedding(tokens), tokens, past=state)
-        assert out.past is not None
-        return out.hidden, out.past
 
 
 class Translating(struct.PyTreeNode):
@@ -158,7 +151,7 @@ class EncoderDecoder(nn.Module):
         self.decoder = Stack(self.arch, of_target, causal=True)
 
     def _read(self, source: Tokens, keys: jax.Array | None) -> tuple[Source, ...]:
-        encoded = self.encoder(self.embedding(source), source, keys).hidden
+        encoded = self.encoder(self.embedding(source), source, keys)[0]
         return self.decoder.read(encoded, source.segments)
 
     def __call__(self, source: Tokens, target: Tokens, key: jax.Array | None = None) -> Logits:
@@ -174,7 +167,7 @@ class EncoderDecoder(nn.Module):
             (None, None) if keys is None else jax.vmap(jax.random.split)(keys).T
         )
         sources = self._read(source, source_keys)
-        return self.decoder(self.embedding(target), target, target_keys, sources=sources).hidden
+        return self.decoder(self.embedding(target), target, target_keys, sources=sources)[0]
 
     def start(
         self, source: Tokens, capacity: int, beams: int = 1, per_step: int | None = None
@@ -188,5 +181,6 @@ class EncoderDecoder(nn.Module):
 
     def step(self, target: Tokens, state: Translating) -> tuple[Logits, Translating]:
         """Takes any number of target tokens that follow those of earlier steps."""
-        out = self.decoder(self.embedding(target), target, past=state.past, sources=state.sources)
-        return self.embedding.logits(out.hidden), state.replace(past=out.past)
+        embedded = self.embedding(target)
+        hidden, past = self.decoder(embedded, target, past=state.past, sources=state.sources)
+        return self.embedding.logits(hidden), state.replace(past=past)
