@@ -18,7 +18,7 @@ from etils import epath
 from huggingface_hub import errors
 
 from relpos_jax.errors import InputError
-from relpos_jax.pretrained.lazy import Lazy
+from relpos_jax.pretrained.families.base import Arrays
 from relpos_jax.storage import paths
 
 WEIGHTS = "model.safetensors"
@@ -89,17 +89,17 @@ class Files:
             raise InputError(f"{path} does not hold a JSON object. Copy it again.")
         return values
 
-    def has(self, file: str) -> bool:
+    def optional(self, file: str) -> epath.Path | None:
         """For a small file that few models have. It counts as absent if nobody can be asked."""
         try:
-            return self.find(file) is not None
+            return self.find(file)
         except NotCachedError:
-            return False
+            return None
 
     def refuse_adapter(self) -> None:
         """Merging is no answer, since some tools store merged weights beside their adapter."""
         names = ["adapter_config.json", *self._matching("adapter_model.*")]
-        for name in filter(self.has, names):
+        for name in filter(self.optional, names):
             raise InputError(
                 f"{self.name} holds an adapter ({name}), such as LoRA's, which is not applied. "
                 "Merge it with peft's merge_and_unload and save that in a new folder. Or, if the "
@@ -113,17 +113,17 @@ class Files:
         """Returns the local paths of model.safetensors, or of its shards in order."""
         if path := self.find(WEIGHTS):
             shards = self._matching("model-*-of-*.safetensors")
-            if self.has(_INDEX):
+            if self.optional(_INDEX):
                 # An index whose shards have been deleted does no harm.
                 listed = [x for x in self._shards() if x != WEIGHTS]
-                shards += [x for x in listed if self.folder is None or self.has(x)]
+                shards += [x for x in listed if self.folder is None or self.optional(x)]
             if shards:
                 raise InputError(
                     f"{self.name} has both {WEIGHTS} and shards, such as {shards[0]}, so one of "
                     "them may be left from an earlier save. Give a folder with only the right one."
                 )
             return [path]
-        if self.has(OWN_WEIGHTS) and (path := self.find(OWN_WEIGHTS)):
+        if path := self.optional(OWN_WEIGHTS):
             return [path]
         found = []
         for shard in self._shards():
@@ -147,12 +147,13 @@ class Files:
             raise InputError(f"The index of {self.name} has no weight_map. Copy it again.")
         return sorted(set(map(str, shards.values())))
 
-    def weights(self) -> Lazy:
+    def weights(self) -> Arrays:
         """Returns every stored array by name, from one file or from shards."""
-        readers = {}
+        arrays: Arrays = {}
         for path in self.weight_files():
-            readers.update(_arrays(path).readers)
-        return Lazy(readers)
+            with _opened(path) as file:
+                arrays |= {x: functools.partial(_array, path, x) for x in file.keys()}  # noqa: SIM118
+        return arrays
 
 
 def weights_sha256(name: epath.PathLike) -> str:
@@ -171,11 +172,6 @@ def _sha256(path: epath.Path) -> str:
         return blob.name
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
-
-
-def _arrays(path: epath.Path) -> Lazy:
-    with _opened(path) as file:
-        return Lazy({name: functools.partial(_array, path, name) for name in file.keys()})  # noqa: SIM118
 
 
 def _array(path: epath.Path, name: str) -> np.ndarray:

@@ -49,8 +49,7 @@ def texts(
 
 def opened(tokenizer: Tokenizer, ids: Ids) -> Ids:
     """Puts the start token before a text, if the model expects one and the text has none."""
-    lacks = tokenizer.template.startswith("bos") and ids[:1] != [tokenizer.bos]
-    return [start(tokenizer), *ids] if lacks else ids
+    return ids if ids[:1] == tokenizer.opening else tokenizer.opening + ids
 
 
 def start(tokenizer: Tokenizer) -> int:

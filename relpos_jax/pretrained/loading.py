@@ -15,7 +15,6 @@ from relpos_jax.pretrained import description, weights
 from relpos_jax.pretrained.families import FAMILIES
 from relpos_jax.pretrained.families.base import Config, Family
 from relpos_jax.pretrained.files import OWN_WEIGHTS, Files
-from relpos_jax.pretrained.lazy import Lazy
 from relpos_jax.pretrained.model import Model, param_shapes
 from relpos_jax.pretrained.runs import load_run
 from relpos_jax.pretrained.special_tokens import read_tokenizer
@@ -58,10 +57,8 @@ def load(source: epath.PathLike, *, dtype: str = "float32", trust_code: bool = F
     with _naming(files):
         arrays = weights.plain_names(family, stored)
         if family.derived:
-            arrays = Lazy({**arrays.readers, **family.derived(config, arrays)})
-        if tied := config.get("tie_word_embeddings", True):
-            arrays = weights.with_input_table(family, arrays)
-        tied = weights.shares_table(family, arrays) and tied
+            arrays = arrays | family.derived(config, arrays)
+        tied = weights.tie(family, arrays, config.get("tie_word_embeddings", True))
         arch = dataclasses.replace(arch, tied=tied, dtype=dtype)
         if family.kind == "masked" and not weights.has_head(family, arch, arrays):
             arch = without_head(arch)
@@ -72,14 +69,14 @@ def load(source: epath.PathLike, *, dtype: str = "float32", trust_code: bool = F
 
 def _load_own(files: Files, dtype: str) -> Model:
     """Opens what `Model.save` wrote of an architecture that transformers lacks."""
-    if (path := files.find(description.FILE)) is None or not files.has(OWN_WEIGHTS):
+    if (path := files.find(description.FILE)) is None or not files.optional(OWN_WEIGHTS):
         raise InputError(f"it needs both {description.FILE} and {OWN_WEIGHTS}. Copy it again.")
     for file in CODECS:
-        files.has(file)  # From the hub, this brings the tokenizer into the same folder.
+        files.optional(file)  # From the hub, this brings the tokenizer into the same folder.
     model = description.read(path.parent)
     arch = dataclasses.replace(model.arch, dtype=dtype)
     shapes = traverse_util.flatten_dict(param_shapes(model.kind, arch), sep="/")
-    params = {name: jnp.asarray(x, dtype) for name, x in files.weights().items()}
+    params = {name: jnp.asarray(read(), dtype) for name, read in files.weights().items()}
     for name in sorted(shapes.keys() | params.keys()):
         if name not in shapes or name not in params or shapes[name].shape != params[name].shape:
             raise InputError(

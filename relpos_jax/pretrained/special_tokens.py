@@ -86,14 +86,14 @@ def read_tokenizer(
 
 
 def _ends(files: Files, vocab_size: int) -> list[int]:
-    own = files.json(GENERATION) if files.has(GENERATION) else None
+    own = files.json(GENERATION) if files.optional(GENERATION) else None
     stated = (own or {}).get("eos_token_id")
     stated = stated if isinstance(stated, list) else [stated]
     return [i for i in stated if isinstance(i, int) and 0 <= i < vocab_size]
 
 
 def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
-    if files.has(_CHAT) and (path := files.find(_CHAT)):
+    if path := files.optional(_CHAT):
         return path.read_text("utf-8")
     if isinstance(stated := settings.get("chat_template"), list):
         return next((x["template"] for x in stated if x["name"] == "default"), None)

@@ -126,6 +126,11 @@ class Tokenizer:
         ids = dict(bos=self.bos, eos=self.eos, pad=self.pad, mask=self.mask, unk=self.unknown)
         return {f"{role}_token": i for role, i in ids.items() if i is not None}
 
+    @property
+    def opening(self) -> list[int]:
+        """The start token, if the model expects one before every text."""
+        return [self.bos] if self.bos is not None and self.template.startswith("bos") else []
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Returns each text's ids, with no special token added, and never cut or padded."""
         if isinstance(texts, str):

@@ -114,9 +114,8 @@ def published(name: str, by_line: bool) -> Tokenizer:
             "or set --config.data.by_line=true to do without its white space."
         )
     unknown, size = special("unk", _UNKNOWN), max(codec.table.get_vocab().values()) + 1
-    unknown = (
-        None if unknown == end else unknown
-    )  # Vocabularies of bytes name one, and never use it.
+    if unknown == end:
+        unknown = None  # Vocabularies of bytes name one, and never use it.
     return Tokenizer(codec, size, bos=end, eos=end, unknown=unknown, by_line=by_line)
 
 

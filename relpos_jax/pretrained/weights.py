@@ -13,7 +13,6 @@ from flax import traverse_util
 from relpos_jax.errors import InputError
 from relpos_jax.models import Architecture
 from relpos_jax.pretrained.families.base import Arrays, Family, Stored
-from relpos_jax.pretrained.lazy import Lazy
 from relpos_jax.pretrained.model import param_shapes
 
 logger = logging.getLogger(__name__)
@@ -54,7 +53,7 @@ class Parameter:
         name = _first(self.stored, arrays)
         if name is None:
             return np.zeros(self.shape, dtype)
-        x = arrays[name]
+        x = arrays[name]()
         if x.shape not in (self.stored_shape, (1, *self.stored_shape)):
             raise InputError(
                 f"the weight {name} has shape {x.shape}, but config.json implies "
@@ -91,41 +90,39 @@ def parameters(family: Family, arch: Architecture) -> list[Parameter]:
     return [Parameter(path, x.shape, locate(path)) for path, x in shapes.items()]
 
 
-def plain_names(family: Family, arrays: Arrays) -> Lazy:
+def plain_names(family: Family, arrays: Arrays) -> Arrays:
     """Undoes the differences between checkpoints of one model: prefixes, and old norms' names."""
     origins: dict[str, str] = {}
     for name in arrays:
         *modules, leaf = name.split(".")
         parts = [*(x for x in modules if x not in _WRAPPERS), _OLD_LEAVES.get(leaf, leaf)]
         first = origins.setdefault(".".join(parts).removeprefix(family.prefix), name)
-        if first != name and not np.array_equal(arrays[first], arrays[name]):
+        if first != name and not np.array_equal(arrays[first](), arrays[name]()):
             raise InputError(
                 f"the weights {first} and {name} are the same parameter, and differ. Give the "
                 "checkpoint of one model."
             )
-    return Lazy.renaming(arrays, origins)
+    return {plain: arrays[name] for plain, name in origins.items()}
 
 
-def with_input_table(family: Family, arrays: Lazy) -> Lazy:
-    """Gives the inputs the logits' table, where a tied table was stored under that name alone."""
-    inputs, output = _tables(family)
-    if (name := _first(output, arrays)) and not _first(inputs, arrays):
-        return Lazy({**arrays.readers, inputs.names[0]: arrays.readers[name]})
-    return arrays
+def tie(family: Family, arrays: Arrays, stated: bool) -> bool:
+    """Whether the logits share the inputs' table, as `stated`, and have no other of their own.
 
-
-def shares_table(family: Family, arrays: Arrays) -> bool:
-    """Whether the checkpoint has no table for the logits, other than a copy of the inputs'."""
-    inputs, output = _tables(family)
+    If a tied table was stored under the logits' name alone, `arrays` gains the inputs' name for it.
+    """
+    inputs, output = (Stored.of(family.weights[f"embedding/{x}table"]) for x in ("", "output_"))
     present = [name for name in inputs.names if name in arrays]
     for name in present[1:]:
-        if not np.array_equal(arrays[name], arrays[present[0]]):
+        if not np.array_equal(arrays[name](), arrays[present[0]]()):
             raise InputError(
                 f"the weights {present[0]} and {name} differ, and only one table of token "
                 "embeddings for both stacks is supported."
             )
-    of_logits = _first(output, arrays)
-    return not (present and of_logits) or np.array_equal(arrays[of_logits], arrays[present[0]])
+    if not stated or (of_logits := _first(output, arrays)) is None:
+        return bool(stated)
+    of_inputs = present[0] if present else inputs.names[0]
+    arrays.setdefault(of_inputs, arrays[of_logits])
+    return np.array_equal(arrays[of_logits](), arrays[of_inputs]())
 
 
 def has_head(family: Family, arch: Architecture, arrays: Arrays) -> bool:
@@ -183,10 +180,6 @@ def checkpoint(family: Family, arch: Architecture, params: Any) -> dict[str, np.
         part = parameter.part(arrays[name])
         part[...] = value.reshape(part.shape)
     return arrays
-
-
-def _tables(family: Family) -> list[Stored]:
-    return [Stored.of(family.weights[f"embedding/{name}"]) for name in ("table", "output_table")]
 
 
 def _first(stored: Stored, arrays: Arrays) -> str | None:

@@ -33,7 +33,9 @@ def starting_weights(config: ConfigDict) -> provenance.MadeFrom:
         return {}
     if (parent := _parent(config)) is None:
         found = files.Files(name)
-        texts = (json.dumps(found.json(x), sort_keys=True) for x in _DESCRIBING if found.has(x))
+        texts = (
+            json.dumps(found.json(x), sort_keys=True) for x in _DESCRIBING if found.optional(x)
+        )
         return {part: provenance.fingerprint([files.weights_sha256(name), *texts], name)}
     theirs = finished.record(parent).get(provenance.KEY, {})
     weights = provenance.fingerprint([str(trees.read_params_notes(parent)["checksum"])], name)

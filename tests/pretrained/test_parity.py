@@ -90,7 +90,7 @@ def test_gradients(torch, transformers, folders, family):
     names = ["input_ids", "decoder_input_ids"][: 1 + (model.kind == "encoder-decoder")]
     logits = peer(**dict.fromkeys(names, torch.tensor(ids))).logits
     (logits * torch.tensor(direction)).mean().backward()
-    arrays = {name: x.grad.numpy() for name, x in peer.named_parameters()}
+    arrays = {name: x.grad.numpy for name, x in peer.named_parameters()}
     own = FAMILIES[family]
     expected = weights.convert(own, model.arch, weights.plain_names(own, arrays))
 

@@ -1,6 +1,7 @@
 """BART (Lewis et al. 2020)."""
 
 from relpos_jax.models import Architecture, Conventions
+from relpos_jax.pretrained.families import opt
 from relpos_jax.pretrained.families.base import Config, Family, Stored, attention, layers
 from relpos_jax.pretrained.families.bert import ROBERTA
 from relpos_jax.schemes import Learned
@@ -37,15 +38,10 @@ def _architecture(config: Config) -> Architecture:
 
 
 def _stack(name: str) -> dict[str, str | Stored]:
-    projections = "q_proj k_proj v_proj out_proj"
     layer = {
-        **attention("self_attention", "self_attn", projections),
-        "self_norm": "self_attn_layer_norm",
-        **attention("cross_attention", "encoder_attn", projections),
+        **opt.LAYER,
+        **attention("cross_attention", "encoder_attn", "q_proj k_proj v_proj out_proj"),
         "cross_norm": "encoder_attn_layer_norm",
-        "mlp_in": "fc1",
-        "mlp_out": "fc2",
-        "mlp_norm": "final_layer_norm",
     }
     return {
         f"{name}/absolute/learned/embedding": Stored(

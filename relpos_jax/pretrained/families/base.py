@@ -20,7 +20,8 @@ _ACTIVATIONS = {
     "tanh": "tanh",
 }
 
-Arrays = Mapping[str, np.ndarray]
+Arrays = dict[str, Callable[[], np.ndarray]]
+"""For each name in a checkpoint, what reads its array. So only one at a time is in memory."""
 
 
 class Config(dict[str, Any]):
@@ -90,7 +91,7 @@ class Family:
     """The type id of the second text of a pair."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """For keys that a config.json may lack."""
-    derived: Callable[[Config, Arrays], Mapping[str, Callable[[], np.ndarray]]] | None = None
+    derived: Callable[[Config, Arrays], Arrays] | None = None
     """For arrays that `weights` names and that must be computed from the checkpoint's."""
     untrained_head: str | None = None
     """A pattern for arrays which show that the language-model head was not trained."""

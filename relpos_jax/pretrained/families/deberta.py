@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -48,13 +47,13 @@ def _architecture(config: Config) -> Architecture:
     return dataclasses.replace(arch, position=position, conventions=conventions)
 
 
-def _derived(config: Config, arrays: Arrays) -> dict[str, Callable[[], np.ndarray]]:
+def _derived(config: Config, arrays: Arrays) -> Arrays:
     """Each layer's two tables are projections of one table, which is not kept."""
 
     def get(name: str) -> np.ndarray:
         if name not in arrays:
             raise InputError(f"these weights are missing: {name}. Give a whole checkpoint.")
-        return arrays[name].astype(np.float32)
+        return arrays[name]().astype(np.float32)
 
     def table(projection: str) -> np.ndarray:
         x = get("encoder.rel_embeddings.weight")
@@ -73,7 +72,7 @@ def _derived(config: Config, arrays: Arrays) -> dict[str, Callable[[], np.ndarra
     def convolution() -> np.ndarray:
         return (x := get("encoder.conv.conv.weight")).reshape(len(x), -1)
 
-    derived: dict[str, Callable[[], np.ndarray]] = {}
+    derived: Arrays = {}
     kind = "" if config.get("share_att_key") else "pos_"
     for i in range(config["num_hidden_layers"]):
         for side in ("key", "query"):

@@ -29,7 +29,7 @@ def _architecture(config: Config) -> Architecture:
     )
 
 
-_LAYER = {
+LAYER = {
     "self_norm": "self_attn_layer_norm",
     **attention("self_attention", "self_attn", "q_proj k_proj v_proj out_proj"),
     "mlp_norm": "final_layer_norm",
@@ -49,7 +49,7 @@ OPT = Family(
         "decoder/absolute/learned/embedding": Stored(
             "decoder.embed_positions.weight", unused_rows=2
         ),
-        **layers("decoder", "decoder.layers", _LAYER),
+        **layers("decoder", "decoder.layers", LAYER),
         "decoder/final_norm": "decoder.final_layer_norm",
     },
     unused="",

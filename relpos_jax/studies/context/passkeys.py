@@ -4,7 +4,6 @@ import numpy as np
 
 from relpos_jax import pretrained
 from relpos_jax.errors import InputError
-from relpos_jax.studies.context import texts
 
 _START = "A pass key is hidden in the long text below. Find it and keep it in mind."
 _FILLER = " The river is wide. The hills are far. The wind is cold. The road goes on."
@@ -28,7 +27,7 @@ def prompt(
     pieces = ["", _FILLER, _STATED.format(key=key), _ASKED, f"{_ASKED} {key}"]
     start, *others = tokenizer.encode([_START + piece for piece in pieces])
     filler, stated, asked, answered = (ids[len(start) :] for ids in others)
-    start = texts.opening(tokenizer) + start
+    start = tokenizer.opening + start
     answer = answered[len(asked) :]
     while answer and not tokenizer.decode(answer[:1]).strip():
         answer = answer[1:]  # Whether a space comes first says nothing about retrieval.

@@ -18,12 +18,6 @@ from relpos_jax.tasks.language_model import preparation
 _CHARACTERS_PER_TOKEN = 100
 
 
-def opening(tokenizer: pretrained.Tokenizer) -> list[int]:
-    """The start token, if the model's tokenizer puts one before every text."""
-    has_start = tokenizer.template.startswith("bos") and tokenizer.bos is not None
-    return [tokenizer.bos or 0] if has_start else []
-
-
 def is_read_by_line(source: epath.PathLike) -> bool:
     record = finished.record(epath.Path(source).expanduser()) if loading.is_run(source) else {}
     return "by_line" in record.get("data", {}) and preparation.by_line(ConfigDict(record["data"]))
@@ -41,7 +35,7 @@ def read(
 
     `by_line` ends each line with the end token, as a run was trained, and not with a line break.
     """
-    start = opening(tokenizer)
+    start = tokenizer.opening
     needed = samples * (length + 1 - len(start))
     lines = text.read_lines(path, encoding, option="--encoding")
     whole = "\n".join(lines)[: _CHARACTERS_PER_TOKEN * needed]
@@ -59,7 +53,7 @@ def read(
 def windows(model: pretrained.Model, ids: np.ndarray, stride: int) -> list[Job]:
     """Passes of the training length that score each token once, `stride` further each time."""
     assert model.train_length is not None
-    start, size = opening(model.tokenizer), min(model.train_length, len(ids) - 1)
+    start, size = model.tokenizer.opening, min(model.train_length, len(ids) - 1)
     ends = [*range(size, len(ids) - 1, stride), len(ids) - 1]
     return [
         Job(

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import tempfile
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -178,10 +177,9 @@ def _check(corpus: Corpus, tokenizer: Tokenizer) -> None:
         )
 
 
-def opening(tokenizer: Tokenizer) -> list[Any]:
+def opening(tokenizer: Tokenizer) -> list[int]:
     """A model's own start token opens a document, as it does a prompt. It is never a target."""
-    has_own = tokenizer.template.startswith("bos") and tokenizer.bos != tokenizer.eos
-    return [tokenizer.bos] if has_own and not tokenizer.by_line else []
+    return [] if tokenizer.by_line or tokenizer.bos == tokenizer.eos else tokenizer.opening
 
 
 def _encoded(corpus: Corpus, passages: np.ndarray, tokenizer: Tokenizer) -> Iterator[list]:
