@@ -109,8 +109,13 @@ def test_an_option_of_a_scheme_that_is_not_used_is_refused(tmp_path):
     (tmp_path / "idle.py").write_text(base + "    config.position.rope.base = 9\n    return config")
     by_hand = config.load("quickstart")
     by_hand.position.rope.factor = 4
+    config.load("quickstart", {"position.scheme": "rope", "position.rope.factor": "4"})
+    fresh = config.defaults()
+    fresh.position.rope.factor = 4.0
     for idle in (
         by_hand,
+        copy.deepcopy(by_hand),
+        fresh,
         config.load("quickstart", {"position.scheme": "rope(base=8)", "position.rope.base": "9"}),
         config.load("quickstart", {"position.rope.factor": "4"}),
         config.load("ud_ewt", {"position.scheme": "t5", "position.shaw.clip": "3"}),

@@ -73,6 +73,7 @@ def defaults() -> ConfigDict:
     >>> config.data = {"name": "mine"}
     """
     position: dict[str, Any] = {"scheme": "shaw", "decoder_scheme": "", **schemes.default_options()}
+    position["scheme"] = fields.SchemeField(position["scheme"])
     for name, option in (("shaw", "clip"), ("window", "size")):  # Each one distance or a pair.
         position[name][option] = FieldReference(position[name][option], field_type=object)
     sections = {

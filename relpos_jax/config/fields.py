@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flax import traverse_util
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from relpos_jax.errors import InputError
 from relpos_jax.schemes.table import default_options, names_in
@@ -25,8 +25,12 @@ INCIDENTAL = frozenset(
 CHANGEABLE = INCIDENTAL | {"train.steps", "train.eval_every", "train.checkpoint_every"}
 """The fields that may differ when a run resumes."""
 
-_ever_accepted: set[tuple[str, str]] = set()
-"""Serves a copy of a config, which loses what `accept` has noted on the original."""
+
+class SchemeField(FieldReference):
+    """`position.scheme`. It holds the notes of `accept`, which a copy of the config thus keeps."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,7 +97,8 @@ def refuse_changed_by_hand(record: Mapping[str, Any], folder: object) -> None:
 def unread(config: ConfigDict) -> dict[str, Any]:
     """Returns the options that have been set in vain: for no scheme that the config has had."""
     usual, read = flatten({"position": default_options()}), read_by(config)
-    known = vars(config).get("_accepted", _ever_accepted)
+    scheme = dict(config.position.items(preserve_field_references=True))["scheme"]
+    known = getattr(scheme, "accepted", ())
     options = flatten({"position": with_tuples(config.position.to_dict())})
     return {
         name: value
@@ -105,9 +110,8 @@ def unread(config: ConfigDict) -> dict[str, Any]:
 def accept(config: ConfigDict, names: Iterable[str]) -> None:
     """Lets these fields keep their values whatever the scheme, as when a flag swaps a file's."""
     values = flatten(with_tuples(config.to_dict()))
-    accepted = {(name, repr(values[name])) for name in names}
-    vars(config).setdefault("_accepted", set()).update(accepted)
-    _ever_accepted.update(accepted)
+    notes = vars(config.position.get_ref("scheme"))
+    notes["accepted"] = {*notes.get("accepted", ()), *((x, repr(values[x])) for x in names)}
 
 
 def refuse(options: Mapping[str, Any], readers: str) -> None:

@@ -10,7 +10,7 @@ from relpos_jax.errors import InputError, checks
 from relpos_jax.runs import finished
 from relpos_jax.runs.folder import Folder
 from relpos_jax.storage import paths, remote
-from relpos_jax.sweeps import seeds
+from relpos_jax.sweeps import seeds, tuning
 from relpos_jax.sweeps.plan import Sweep, Variant
 
 # Plain runs are compared only if these are alike.
@@ -45,12 +45,16 @@ def _runs_in(folder: epath.Path) -> list[epath.Path]:
     if is_run(folder):
         return [folder]
     inner = sorted(x for x in folder.iterdir() if x.is_dir()) if folder.is_dir() else []
-    if runs := list(filter(is_run, inner)):
+    if runs := [run for run in inner if is_run(run) and not _is_trial(run)]:
         return runs
     raise InputError(
         f"No sweep has been started in {folder}, and it holds no run. Give one sweep's --workdir, "
         "or the folders of runs."
     )
+
+
+def _is_trial(run: epath.Path) -> bool:
+    return finished.record(run)["seed"] in tuning.SEEDS
 
 
 def _as_variants(runs: Sequence[epath.Path]) -> list[Variant]:

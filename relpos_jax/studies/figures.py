@@ -74,7 +74,7 @@ def bleu_by_length(arms: list[Arm]) -> Figure:
 
 
 def tables(arms: list[Arm]) -> Figure | None:
-    """The first seed's tables, in the first layer of each stack."""
+    """The tables in the first layer of each stack, of the first seed that has its weights."""
     found = {arm.variant.name: _learned_tables(arm) for arm in arms if arm.finished}
     found = {name: learned for name, learned in found.items() if learned}
     if not found:
@@ -97,8 +97,9 @@ def tables(arms: list[Arm]) -> Figure | None:
 
 
 def _learned_tables(arm: Arm) -> dict[str, np.ndarray]:
+    kept = [run.folder.path for run in arm.finished if run.folder.params.exists()]
     try:
-        params = training.open_run(arm.finished[0].folder.path).params
+        params = training.open_run(kept[0]).params if kept else {}
     except InputError as error:  # as for a scheme whose file has moved
         logger.warning("warning: the tables of '%s' are not drawn. %s", arm.variant.title, error)
         return {}

@@ -17,6 +17,7 @@ from relpos_jax.storage import versioned
 from relpos_jax.studies import downstream
 from relpos_jax.studies.rescoring import Scores
 from relpos_jax.sweeps.plan import Sweep, Variant, run_folder
+from relpos_jax.sweeps.tuning import Choice
 from relpos_jax.tasks.base import Task
 from relpos_jax.tasks.translation import outputs
 
@@ -82,6 +83,10 @@ class Outcome:
         rows = map(json.loads, text.split("\n")[:-1])
         return [(row["step"], row[name]) for row in rows if name in row]
 
+    @property
+    def has_lines(self) -> bool:
+        return outputs.are_kept(self._outputs, "test")
+
     def lines(self, kind: str) -> list[str]:
         return outputs.read(self._outputs, "test", kind)
 
@@ -103,6 +108,13 @@ class Arm:
 
     variant: Variant
     runs: list[Outcome]
+    choice: Choice | None = None
+    """If it is tuned."""
+
+    @property
+    def trials(self) -> int:
+        """How many settings it had to choose from."""
+        return len(self.choice.trials) if self.choice else 1
 
     @property
     def finished(self) -> list[Outcome]:
@@ -120,13 +132,15 @@ class Arm:
 def groups(
     sweep: Sweep, workdir: epath.PathLike, scores: Scores | None = None
 ) -> dict[str, list[Arm]]:
+    """Takes a sweep that is `settled`."""
     found: dict[str, list[Arm]] = {}
     for variant in sweep.variants:
         runs = [
             Outcome(seed, Folder(run_folder(workdir, name)), scores, sweep.is_planned)
             for seed, name in variant.runs.items()
         ]
-        found.setdefault(variant.group, []).append(Arm(variant, runs))
+        choice = variant.tuning.choice(workdir) if variant.tuning else None
+        found.setdefault(variant.group, []).append(Arm(variant, runs, choice))
     return found
 
 
@@ -162,7 +176,8 @@ def check_comparable(arms: list[Arm], metric: str) -> None:
     else:
         facts = [run.task.scored_on(run.results, metric) for run in runs]
     for name in dict.fromkeys(name for of_run in facts for name in of_run):
-        if any(of_run.get(name) != facts[0].get(name) for of_run in facts):
+        first, *others = (of_run[name] for of_run in facts if name in of_run)
+        if any(other != first for other in others):
             raise InputError(
                 f"The variants {', '.join(arm.variant.title for arm in arms)} differ in their "
                 f"{name}, so their {metric} cannot be compared. Give each test set its own "

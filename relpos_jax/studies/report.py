@@ -16,19 +16,31 @@ from relpos_jax.metrics import intervals
 from relpos_jax.metrics import translation as scores
 from relpos_jax.metrics.intervals import Estimate
 from relpos_jax.metrics.tables import markdown, plain
-from relpos_jax.studies import drawing, figures, lengths, origins, outcomes, positions, ranks
+from relpos_jax.studies import (
+    drawing,
+    figures,
+    lengths,
+    origins,
+    outcomes,
+    positions,
+    ranks,
+    trials,
+)
 from relpos_jax.studies.outcomes import Arm, Outcome
 from relpos_jax.studies.rescoring import Scores
 from relpos_jax.sweeps.plan import Sweep
 
 _METHOD = """\
 Each table's first row is its baseline. A ± gives a 95% interval over seeds: Student's for a score,
-and Welch's for a difference. A variant is called higher or lower only if that interval excludes 0,
-with no correction for the number of rows. "No difference shown" does not mean equal: the interval
-says how large a difference the runs allow. A bootstrap p-value is sacreBLEU's, one for each seed
-against the baseline's same seed; it covers the choice of test sentences, and not of seeds. A speed
-is the median over the logged steps, of the tokens that the loss counts. Speeds compare only if the
-runs had like machines and loads."""
+and Welch's for a difference. A variant is called higher or lower only if the p-value of Welch's
+test is under 0.05 after Holm's correction for the number of comparisons in its table, unfinished
+ones included. The intervals are not corrected. "No difference shown" does not mean equal: the
+interval says how large a difference the runs allow. A bootstrap p-value is sacreBLEU's,
+uncorrected, one for each seed against the baseline's same seed; it covers the choice of test
+sentences, and not of seeds. A speed is the median over the logged steps, of the tokens that the
+loss counts. Speeds compare only if the runs had like machines and loads."""
+
+_NO_LINES = "Some runs' translations are gone, so there is no bootstrap and no BLEU by length."
 
 _CAPTIONS = {
     "learned_tables": "In a table of `shaw`, row r is offset r - `clip`; in one of `t5` it is a "
@@ -63,24 +75,28 @@ def write(
                 printed += [f"{sweep.name}: {title}", markdown(ranked)]
                 parts += [f"**{plain(title)}**", markdown(ranked)]
             parts += _save({"accuracy_by_length": lengths.figure(studied)}, output, sweep.name)
-            method = [_METHOD, lengths.METHOD, ranks.METHOD]
+            method += [lengths.METHOD, ranks.METHOD]
+        method += [trials.METHOD for variant in sweep.variants if variant.tuning]
         for number, (group, arms) in enumerate(groups.items(), 1):
             name, translates = outcomes.metric(arms, metric), outcomes.translates(arms)
-            bootstrap = translates and name in ("bleu", "compound_split_bleu")
+            has_lines = translates and all(run.has_lines for arm in arms for run in arm.finished)
+            bootstrap = has_lines and name in ("bleu", "compound_split_bleu")
             table = _table(arms, name, bootstrap)
-            warned = origins.differences(arms)
+            warned = [*trials.warnings(arms), *origins.differences(arms)]
             printed += [f"{sweep.name} {group}".strip(), table, *warned]
             parts += [f"## {plain(group)}" if group else "", table]
             parts += [f"**{plain(sentence)}**" for sentence in warned]
-            for title, by_length in (lengths.tables(arms) | positions.tables(arms)).items():
-                printed += [title, markdown(by_length)]
-                parts += [f"**{plain(title)}**", markdown(by_length)]
+            further = trials.tables(arms) | lengths.tables(arms) | positions.tables(arms)
+            for title, cells in further.items():
+                printed += [title, markdown(cells)]
+                parts += [f"**{plain(title)}**", markdown(cells)]
             if translates:
                 parts.append(_scored_by(next(r for a in arms for r in a.finished).results, name))
+                parts += [] if has_lines else [_NO_LINES]
             parts += [origins.trained_with(arms, sweep.name), origins.unrecorded(arms)]
-            parts += _save(_figures(arms, name, translates), output, f"{sweep.name}_{number}")
+            parts += _save(_figures(arms, name, has_lines), output, f"{sweep.name}_{number}")
             rows += _csv_rows(sweep, arms)
-    text = "\n\n".join(filter(None, [*parts, "# Method", *method]))
+    text = "\n\n".join(filter(None, [*parts, "# Method", *dict.fromkeys(method)]))
     (output / "report.md").write_text(f"{text}\n", encoding="utf-8")
     with (output / "results.csv").open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
@@ -95,6 +111,12 @@ def _flags(overrides: dict[str, Any]) -> str:
 
 def _table(arms: list[Arm], metric: str, bootstrap: bool) -> str:
     """Each variant's scores, and its difference from the first."""
+    baseline = arms[0].values(metric)
+    gaps = [
+        intervals.difference(values, baseline) if values and baseline else None
+        for values in (arm.values(metric) for arm in arms[1:])
+    ]
+    corrected = intervals.holm([gap.p if gap and gap.p is not None else 1 for gap in gaps])
 
     def show(estimate: Estimate, name: str, sign: str = "") -> str:
         # One precision to a column.
@@ -109,21 +131,22 @@ def _table(arms: list[Arm], metric: str, bootstrap: bool) -> str:
     def count(numbers: list[float]) -> str:
         return f"{np.median(numbers):,.0f}" if numbers else ""
 
-    def row(arm: Arm) -> dict[str, str]:
-        values, baseline = arm.values(metric), arms[0].values(metric)
-        compared = arm is not arms[0] and values and baseline
-        gap = intervals.difference(values, baseline) if compared else None
+    def row(arm: Arm, gap: Estimate | None, p: float) -> dict[str, str]:
+        is_one_of_several = gap and gap.p is not None and len(gaps) > 1
+        unfair = "" if arm.trials == arms[0].trials else ", but not tuned alike"
         short = filter(lengths.falls_short, arm.finished)
         flagged = (f"**seed {run.seed}: {run.results['seen_accuracy']:.1%}**" for run in short)
         return {
             "variant": plain(arm.variant.name),
-            "seeds": f"{len(values)} of {len(arm.runs)}",
+            "seeds": f"{len(arm.values(metric))} of {len(arm.runs or arm.variant.seeds)}",
+            "trials": str(arm.trials) if arm.choice else "",
             "seen_accuracy": mean(arm, "seen_accuracy"),
             "flagged": ", ".join(flagged),
             "bits_per_byte": mean(arm, "bits_per_byte"),
             metric: mean(arm, metric),
             "difference": show(gap, metric, "+") if gap else "",
-            "verdict": _verdict(gap) if gap else "",
+            "corrected p": f"{p:.2g}" if is_one_of_several else "",
+            "verdict": _verdict(gap, p) + unfair if gap else "",
             "bootstrap p": _p_values(arm, arms[0], metric) if gap and bootstrap else "",
             "validation": mean(arm, f"valid_{metric}"),
             "published": "" if arm.variant.published is None else str(arm.variant.published),
@@ -132,7 +155,7 @@ def _table(arms: list[Arm], metric: str, bootstrap: bool) -> str:
             "tokens/s": count([x for run in arm.runs for _, x in run.curve("tokens_per_second")]),
         }
 
-    return markdown(list(map(row, arms)))
+    return markdown(list(map(row, arms, [None, *gaps], [1, *corrected])))
 
 
 def _scored_by(results: dict[str, Any], metric: str) -> str:
@@ -144,10 +167,10 @@ def _scored_by(results: dict[str, Any], metric: str) -> str:
     return f"sacreBLEU signature: `{results[field]}`" if field else ""
 
 
-def _verdict(gap: Estimate) -> str:
+def _verdict(gap: Estimate, p: float) -> str:
     if gap.margin is None:
         return "too few seeds"
-    return "no difference shown" if not gap.excludes_zero else "higher" if gap.mean > 0 else "lower"
+    return "no difference shown" if p >= 0.05 else "higher" if gap.mean > 0 else "lower"
 
 
 def _p_values(arm: Arm, baseline: Arm, metric: str) -> str:
@@ -166,10 +189,11 @@ def _p_value(run: Outcome, baseline: Outcome, metric: str) -> float:
     return scores.paired_bootstrap(ours, theirs, references, scores.multi_bleu())
 
 
-def _figures(arms: list[Arm], metric: str, translates: bool) -> dict[str, Figure | None]:
+def _figures(arms: list[Arm], metric: str, has_lines: bool) -> dict[str, Figure | None]:
     return {
         "scores": figures.scores(arms, metric),
-        "bleu_by_length": figures.bleu_by_length(arms) if translates else None,
+        "trials": trials.figure(arms),
+        "bleu_by_length": figures.bleu_by_length(arms) if has_lines else None,
         "loss_by_position": positions.figure(arms),
         "learning_curves": figures.curves(arms),
         "learned_tables": figures.tables(arms),
@@ -197,7 +221,9 @@ def _csv_rows(sweep: Sweep, arms: list[Arm]) -> list[dict[str, Any]]:
             "run": run.folder.path.name,
             "state": run.state,
             "code": "; ".join(run.code),
+            **({"trials": arm.trials} if arm.choice else {}),
             **flatten(run.results),
+            **(arm.choice.chosen.settings if arm.choice and arm.choice.chosen else {}),
             **run.settings,
         }
         for arm in arms

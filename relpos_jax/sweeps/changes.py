@@ -42,6 +42,7 @@ def check(sweeps: Sequence[Sweep], workdir: epath.Path) -> str:
             "Their scores are stale. To score them again and report that, run\n"
             f"  relpos evaluate --workdir {workdir} --output scores.json\n"
             f"  relpos report --workdir {workdir} --scores scores.json\n"
+            "That needs their weights. Move away any that have none, to train them again.\n"
         )
     if others := _listed(found, lambda part: part != "test"):
         text += f"{others}Their scores are stale. To train them again, move them away.\n"

@@ -120,7 +120,8 @@ def grid(tune: Mapping[str, Any]) -> list[dict[str, Any]]:
     for name, values in lists.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise InputError(f"tune has {values!r} for {name}. Give a list of the values to try.")
-    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+    combinations = itertools.product(*fields.with_tuples(list(map(list, lists.values()))))
+    return [dict(zip(lists, values, strict=True)) for values in combinations]
 
 
 def checked_names(choose_by: str | Sequence[str], best: str | None) -> list[str]:

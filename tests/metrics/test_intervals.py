@@ -15,20 +15,34 @@ def test_intervals_match_the_tables_of_t():
     assert (mean.mean, mean.margin) == (2, pytest.approx(4.303 / 3**0.5, 1e-3))
     gap = intervals.difference([4, 5, 6], [1, 2, 3])
     assert (gap.mean, gap.margin) == (3, pytest.approx(2.776 * (2 / 3) ** 0.5, 1e-3))
-    assert gap.excludes_zero
-    assert not intervals.difference([3, 4, 5], [1, 2, 3]).excludes_zero
+    assert intervals.difference(np.array([1, 2, 3]) + gap.margin, [1, 2, 3]).p == pytest.approx(
+        0.05
+    )
+
+
+def test_holm_rejects_what_the_stepwise_procedure_does():
+    for p in np.random.default_rng(0).uniform(0, 0.06, (50, 4)):
+        rejected = []
+        for rank, value in enumerate(sorted(p)):
+            if value >= 0.05 / (4 - rank):
+                break
+            rejected.append(value)
+        assert [x < 0.05 for x in intervals.holm(p)] == [x in rejected for x in p]
 
 
 @pytest.mark.filterwarnings("error")
 def test_seeds_that_agree_leave_the_other_variants_interval():
     for pair in ([0.1] * 3, [1, 2, 3]), ([1, 2, 3], [0.1] * 3):
         assert intervals.difference(*pair).margin == pytest.approx(4.303 / 3**0.5, 1e-3)
-    assert intervals.difference([0.1] * 3, [0.3] * 2).margin == pytest.approx(0, abs=1e-12)
+        # With 2 degrees of freedom, p is 1 - t / sqrt(t^2 + 2).
+        assert intervals.difference(*pair).p == pytest.approx(1 - (10.83 / 12.83) ** 0.5)
+    assert intervals.difference([0.1] * 3, [0.3] * 2).margin == 0
+    assert [intervals.difference([0.1] * 3, [x] * 2).p for x in (0.1, 0.3)] == [1, 0]
 
 
 def test_one_seed_supports_no_verdict():
     assert intervals.mean([1]).margin is None
-    assert not intervals.difference([90], [1, 2]).excludes_zero
+    assert intervals.difference([90], [1, 2]).p is None
 
 
 def noisy(seed, rate):

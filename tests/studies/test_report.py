@@ -14,6 +14,7 @@ from relpos_jax.storage import trees, versioned
 from relpos_jax.studies import figures, outcomes, report
 from relpos_jax.sweeps.plan import Sweep, Variant
 from tests.conformance import random_like
+from tests.sweeps.stand_in import keep_only_the_scores
 from tests.tables import unpadded
 
 REFERENCES = [" ".join("abcdefgh"[: 4 + i % 5]) for i in range(20)]
@@ -55,9 +56,9 @@ def test_a_report_on_translation(tmp_path):
 
     report.write(sweeps, tmp_path, tmp_path, None)
     text = (tmp_path / "report.md").read_text()
-    assert r"| \$none | 3 of 3 | 12.00 ± 2.48 |  |  |  |  | 1,234 |" in unpadded(text)
-    assert "| 15.00 ± 2.48 | +3.00 ± 2.27 | higher | 0.001, 0.001, 0.001 | 25.8 |" in unpadded(text)
-    assert "| 1 of 3 | 12.50 | +0.50 | too few seeds | 1.000 |" in unpadded(text)
+    assert r"| \$none | 3 of 3 | 12.00 ± 2.48 |  |  |  |  |  | 1,234 |" in unpadded(text)
+    assert "| +3.00 ± 2.27 | 0.043 | higher | 0.001, 0.001, 0.001 | 25.8 |" in unpadded(text)
+    assert "| 1 of 3 | 12.50 | +0.50 |  | too few seeds | 1.000 |" in unpadded(text)
     assert "in all runs:** data.target=fr" in text
     assert text.count(".png)") == len(list(tmp_path.glob("*.png"))) == 4
     with (tmp_path / "results.csv").open() as file:
@@ -113,6 +114,17 @@ def test_the_bootstrap_of_compound_split_bleu_sees_inside_compounds(tmp_path, mo
         assert f"| too few seeds | {p} |" in unpadded(
             report.write(sweeps, tmp_path, tmp_path, metric)
         )
+
+
+def test_translation_is_reported_from_its_scores_alone(tmp_path, caplog):
+    sweeps = two_variants(tmp_path, {"a": REFERENCES, "b": REFERENCES}, REFERENCES)
+    for name in "ab":
+        keep_only_the_scores(tmp_path / "runs" / name)
+        assert "| +0.0000 | too few seeds | 1,234 |" in unpadded(
+            report.write(sweeps, tmp_path, tmp_path, None)
+        )
+        assert "translations are gone" in (tmp_path / "report.md").read_text()
+    assert not caplog.text
 
 
 def test_runs_of_different_code_are_not_compared_in_silence(tmp_path, monkeypatch, caplog):

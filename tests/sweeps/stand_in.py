@@ -1,5 +1,7 @@
 """A trainer for sweeps that trains nothing, and stores the scores that a test gives it."""
 
+import shutil
+
 from relpos_jax import config as configs
 from relpos_jax.runs import software
 from relpos_jax.storage import versioned
@@ -11,6 +13,12 @@ RATE = "optimizer.learning_rate"
 
 def planned(workdir, define, source=toy.__file__, overrides=None, seeds=(0, 1)):
     return plan.expand(source, overrides or {}, seeds, name="mine", define=define, workdir=workdir)
+
+
+def keep_only_the_scores(run):
+    for path in list(run.iterdir()):
+        if path.name not in ("config.json", "results.json"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 class Trainer:

@@ -13,6 +13,7 @@ from relpos_jax.runs import provenance
 from relpos_jax.studies import report
 from relpos_jax.sweeps import launch
 from relpos_jax.training import train
+from tests.sweeps.stand_in import keep_only_the_scores
 from tests.tables import unpadded
 from tests.training import with_files
 from tests.training.with_files import command, configure
@@ -92,6 +93,29 @@ def test_a_sweep_refuses_other_training_data_and_a_report_states_it(split, capsy
     shutil.copytree("first", "w", dirs_exist_ok=True)
     assert f"differ in the {split}" in reported()
     assert f"(fast, seed 0) against {split}.txt with hash" in capsys.readouterr().out
+
+
+def test_a_run_whose_weights_are_gone_still_counts_and_still_goes_stale(capsys):
+    [run] = Path("w").glob("runs/*/")
+    keep_only_the_scores(run)
+    sweep()
+    assert len(list(run.iterdir())) == 2 and "| fast | 1 of 1 |" in reported()
+    Path("test.txt").write_text("3")
+    sweep()
+    assert "(test.txt) has changed:\n  fast, seed 0" in capsys.readouterr().err
+    Path("train.txt").write_text("3")
+    with pytest.raises(InputError, match=r"\(train\.txt\) has changed:\n  fast, seed 0"):
+        sweep()
+
+
+def test_a_trial_that_diverged_on_other_data_has_not_lost_on_this():
+    tuned = '    add({}, name="tuned", tune={"optimizer.learning_rate": [1e38]})\n'
+    Path("mine.py").write_text(SWEEP + tuned)
+    with pytest.raises(RunError, match="non-finite"):
+        sweep("--shard=0/3")
+    Path("valid.txt").write_text("3")
+    with pytest.raises(InputError, match=r"tuned, trial of optimizer.learning_rate=1e\+38"):
+        sweep()
 
 
 def test_a_changed_scheme_is_stated_by_both(capsys):

@@ -16,6 +16,11 @@ def write(folder: epath.Path, split: str, *texts: Sequence[str]) -> None:
         atomic.write(folder / f"{split}.{kind}.txt", "".join(f"{x}\n" for x in lines).encode())
 
 
+def are_kept(folder: epath.Path, split: str) -> bool:
+    """False for a run of which only the scores were kept."""
+    return any((folder / f"{split}.{kind}.txt").exists() for kind in KINDS)
+
+
 def read(folder: epath.Path, split: str, kind: str) -> list[str]:
     """Returns the lines of one of `KINDS`, if there is one for each source."""
     lines = _lines(folder / f"{split}.{kind}.txt")

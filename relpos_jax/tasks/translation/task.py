@@ -152,8 +152,10 @@ class Translation(Task):
         return "\n".join([*lines, *results.get("notes", [])])
 
     def scored_on(self, results: dict[str, Any], metric: str) -> dict[str, Any]:
-        references = tuple(outputs.read(self.folder, "test", "references"))
-        return {**super().scored_on(results, metric), "references": references}
+        facts = super().scored_on(results, metric)
+        if outputs.are_kept(self.folder, "test"):
+            facts["references"] = tuple(outputs.read(self.folder, "test", "references"))
+        return facts
 
     def probes(self, unseen: bool) -> list[Probe]:
         self._refuse_unseen(unseen)
