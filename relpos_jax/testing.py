@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from relpos_jax.core.attention import attention
 from relpos_jax.errors import InputError, checks
 from relpos_jax.models import Architecture, Decoder, Encoder, Tokens
 from relpos_jax.schemes import NoPE, Scheme
+from relpos_jax.schemes.base import overrides, sights
 from relpos_jax.schemes.per_layer import turns
 
 __all__ = ["check_scheme"]
@@ -45,6 +46,9 @@ def check_scheme(
         if part.shift_invariant and part.in_attention:
             with _property(part, "the promise shift_invariant is true"):
                 _check_shift_invariant(part, num_heads, head_dim)
+        if part.pairwise is not None and overrides(part, "prepare", "token_terms"):
+            with _property(part, "the promise pairwise is true"):
+                _check_pairwise(part, num_heads, head_dim)
 
     depth = len(turns(scheme))
     width = num_heads * head_dim
@@ -141,16 +145,34 @@ def _check_keeps_offsets(part: Scheme) -> None:
 
 
 def _check_shift_invariant(part: Scheme, num_heads: int, head_dim: int) -> None:
-    part, slots = part.for_width(head_dim), np.arange(_SHORT)
+    attend, slots = _attention_alone(part, num_heads, head_dim), np.arange(_SHORT)
+    for shift in (3, 1000):
+        _close(attend(slots, shift), attend(slots, 0))
+
+
+def _check_pairwise(part: Scheme, num_heads: int, head_dim: int) -> None:
+    """Hiding keys from the last query must be the same as dropping them, as a cache does."""
+    attend, slots = _attention_alone(part, num_heads, head_dim), np.arange(_SHORT)
+    first = max((sight.first for sight in sights(part).values()), default=2) * bool(part.pairwise)
+    is_kept = (slots < first) | (slots >= _FIRST)
+    _close(attend(slots[is_kept], 0)[:, -1], attend(slots, 0, is_kept)[:, -1])
+
+
+def _attention_alone(part: Scheme, num_heads: int, head_dim: int) -> Callable[..., jax.Array]:
+    """Returns attention among those tokens of a random text that have the given indices."""
+    part = part.for_width(head_dim)
     params = _disturbed(
         jax.jit(part.init, static_argnums=(1, 2))(jax.random.key(0), num_heads, head_dim)
     )
-    q, k, v = np.random.default_rng(0).standard_normal((3, 1, _SHORT, num_heads, head_dim), "f")
-    options: dict[str, Any] = {"kv_inputs": v[:, :, 0], "edges": _edges(part, slots, slots)}
-    options["causal"] = part.needs_causal
-    attend = jax.jit(lambda at: attention(q, k, v, part, params, kv_positions=at, **options))
-    for shift in (3, 1000):
-        _close(attend(slots[None] + shift), attend(slots[None]))
+    text = np.random.default_rng(0).standard_normal((3, 1, _SHORT, num_heads, head_dim), "f")
+
+    def attend(indices: Any, shift: int, mask: jax.Array | None = None) -> jax.Array:
+        q, k, v = jnp.asarray(text)[:, :, indices]
+        options: dict[str, Any] = {"kv_inputs": v[:, :, 0], "edges": _edges(part, indices, indices)}
+        options |= {"causal": part.needs_causal, "kv_positions": indices[None] + shift}
+        return attention(q, k, v, part, params, mask=mask, **options)
+
+    return jax.jit(attend)
 
 
 def _edges(scheme: Scheme, queries: np.ndarray, keys: np.ndarray) -> Any:

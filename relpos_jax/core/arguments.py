@@ -12,7 +12,7 @@ from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds, row_keys
 from relpos_jax.core.positions import Consecutive, Counted, kind_of, reads
 from relpos_jax.errors import InputError, checks
-from relpos_jax.schemes.base import Params, Scheme
+from relpos_jax.schemes.base import Params, Scheme, chunk_sizes
 from relpos_jax.schemes.counting import namespace
 from relpos_jax.schemes.per_layer import PerLayer
 from relpos_jax.schemes.side import Side
@@ -124,8 +124,6 @@ def check_terms(terms: Terms, edges: Any, q: jax.Array, v: jax.Array) -> list[ja
             "One scheme of the sum does without the softmax, so there can be neither a sink nor a "
             "second such scheme; leave one out."
         )
-    for width in terms._sides or ():
-        checks.integer("window", width, 1)
     counts = [tables.num_labels for tables in terms.tables if tables.clip is None]
     if counts and edges is None:
         raise InputError("The scheme has tables for edges; give its class `needs_edges = True`.")
@@ -245,25 +243,28 @@ def random_keys(key: Any, batch: int, scheme: Scheme) -> jax.Array | None:
     return jax.vmap(jax.random.key)(jnp.broadcast_to(key.seeds, batch))
 
 
-def scheme(scheme: Any, causal: bool, cached: bool) -> Scheme:
-    """Returns the form of the scheme for this call."""
+def check_is_of_attention(name: str, scheme: Any) -> None:
     if not isinstance(scheme, Scheme):
-        raise InputError(f"scheme is {scheme!r}; give a scheme, such as rp.Shaw(clip=16).")
+        raise InputError(f"{name} is {scheme!r}; give a scheme, such as rp.Shaw(clip=16).")
     if isinstance(scheme, PerLayer):
-        raise InputError("scheme is a PerLayer, which only a model takes; give its for_layer(i).")
+        raise InputError(f"{name} is a PerLayer, which only a model takes; give its for_layer(i).")
     if (outside := scheme.select(lambda part: not part.in_attention)).parts:
         raise InputError(
-            f"scheme has {outside!r}, which acts on a model's input and would do nothing in "
+            f"{name} has {outside!r}, which acts on a model's input and would do nothing in "
             "attention. Leave it out here, and either use a model of rp.models or call its "
             "`embed` or `reposition` where you embed the tokens."
         )
+
+
+def scheme(scheme: Scheme, causal: bool, cached: bool) -> Scheme:
+    """Returns the form of the scheme for this call."""
+    check_is_of_attention("scheme", scheme)
     if not causal and (ordered := scheme.select(lambda part: part.needs_causal)).parts:
         raise InputError(
             f"scheme has {ordered!r}, which has a meaning only in causal attention; give "
             "causal=True or, in a model, keep it to the decoder."
         )
-    is_chunked = any(part.sight and part.sight.chunk > 1 for part in scheme.parts)
-    if cached and not (causal or is_chunked) and scheme.for_decoder() != scheme:
+    if cached and not (causal or chunk_sizes(scheme)) and scheme.for_decoder() != scheme:
         raise InputError(f"causal is False with a cache, as in a prefix-LM. {two_forms(scheme)}")
     return scheme.for_decoder() if causal else scheme
 

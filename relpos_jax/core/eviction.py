@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool
 from relpos_jax.core import meshes, positions
 from relpos_jax.core.cache import Cache
 from relpos_jax.errors import checks
-from relpos_jax.schemes.base import Scheme
+from relpos_jax.schemes.base import Scheme, chunk_sizes, sights
 from relpos_jax.schemes.counting import count_earlier
 from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.sight import Sight
@@ -26,7 +26,7 @@ def sight_of(
     scheme: Scheme, coordinates: Any = None, by_pair: Mapping[str, Any] | None = None
 ) -> tuple[Sight | None, str]:
     """The sight by which a cache may drop keys. If there is one, but it may not, says why."""
-    bounds = {part: part.sight for part in scheme.parts if part.sight is not None}
+    bounds = sights(scheme)
     if not bounds:
         return None, ""
     narrowest = min(bounds, key=lambda part: bounds[part].room)
@@ -84,7 +84,7 @@ def append(
 def starts_chunks(cache: Cache, keys: Side, scheme: Scheme) -> list[Bool[Array, "b 1"]]:
     """Without causal order, the earlier part of a chunk would have had to see these keys."""
     valid = []
-    for size in (x.sight.chunk for x in scheme.parts if x.sight and x.sight.chunk > 1):
+    for size in chunk_sizes(scheme):
         segment, position = cache.last()
         same = (keys.segment_ids == segment) & (keys.positions // size == position // size)
         valid.append(~(same & keys.real).any(1, keepdims=True))

@@ -142,7 +142,7 @@ def attend(
         keywords["cache"] = Cache(*jax.tree.map(flatten, stored))
     q, k, v = map(flatten, (q, k, v))
     q = places.check_first_tokens(q, positioning.scheme, keywords)
-    if not placed and places.matter(positioning.scheme):
+    if not placed and places.matter(positioning.scheme, *q.shape[2:]):
         q, keywords = places.with_positions(q, k.shape[1], keywords, call.same)
 
     def under(causal: bool) -> Any:

@@ -4,6 +4,7 @@
 layer may instead be given two sequences, or padding that only a mask shows.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.positions import Counted, continue_positions, count_positions
 from relpos_jax.errors import InputError, checks
-from relpos_jax.schemes.base import Scheme
+from relpos_jax.schemes.base import Scheme, overrides, sights
 
 
 def require(holds: Any, x: jax.Array, message: str) -> jax.Array:
@@ -32,15 +33,21 @@ def same_tokens(q: Any, k: Any) -> Any:
     return ((q == k) | ((q != q) & (k != k))).all()  # Padding may hold NaN.
 
 
-def matter(scheme: Scheme) -> bool:
-    """Whether positions have any effect under `scheme`."""
-    return not all(part.ignores_positions for part in scheme.parts)
+@functools.lru_cache(maxsize=256)
+def matter(scheme: Scheme, heads: int, head_dim: int) -> bool:
+    """Whether positions may have any effect under `scheme`."""
+    if overrides(scheme, "prepare", "rotate", "token_terms"):
+        return True
+    terms = jax.eval_shape(
+        lambda: scheme.terms(scheme.init(jax.random.key(0), heads, head_dim), heads, 1.0)
+    )
+    return terms._reads_offsets or bool(terms.scores)
 
 
 def check_first_tokens(q: jax.Array, scheme: Scheme, keywords: dict[str, Any]) -> jax.Array:
     """The first tokens that a window keeps in sight must not be padding that only a mask shows."""
-    mask, first = keywords["mask"], max((x.sight.first for x in scheme.parts if x.sight), default=0)
-    cache = keywords["cache"]
+    mask, cache = keywords["mask"], keywords["cache"]
+    first = max((sight.first for sight in sights(scheme).values()), default=0)
     if not first or mask is None or keywords["kv_segment_ids"] is not None:
         return q
     used = mask.any((1, 2))

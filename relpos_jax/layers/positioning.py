@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Float
 
+from relpos_jax.core.arguments import check_is_of_attention
 from relpos_jax.core.attention import attention
 from relpos_jax.core.backends import IMPLEMENTATIONS
 from relpos_jax.core.cache import Cache
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme
-from relpos_jax.schemes.per_layer import PerLayer
 
 
 class Result(NamedTuple):
@@ -35,16 +35,7 @@ class Positioning:
     sequence_axis: str | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.scheme, Scheme):
-            raise InputError(f"position is {self.scheme!r}; give a scheme, such as rp.Shaw(16).")
-        if isinstance(self.scheme, PerLayer):
-            raise InputError("position is a PerLayer; give each layer its for_layer(i).")
-        if (outside := self.scheme.select(lambda part: not part.in_attention)).parts:
-            raise InputError(
-                f"position has {outside!r}, which acts on a model's input and would do nothing in "
-                "an attention layer. Leave it out here, and either use a model of rp.models or "
-                "call its `embed` or `reposition` where you embed the tokens."
-            )
+        check_is_of_attention("position", self.scheme)
         if self.borrow and not self.borrowed:
             raise InputError(
                 f"borrow_position is True, but {self.scheme!r} has nothing to borrow; "

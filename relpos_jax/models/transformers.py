@@ -18,6 +18,7 @@ from relpos_jax.models.embedding import Embedding
 from relpos_jax.models.stack import Memory, Past, Stack
 from relpos_jax.models.tokens import Tokens, check_tokens
 from relpos_jax.schemes import Scheme
+from relpos_jax.schemes.base import chunk_sizes
 from relpos_jax.schemes.per_layer import turns
 
 Logits = Float[Array, "b n vocab"]
@@ -62,8 +63,7 @@ class Encoder(nn.Module):
     @nn.nowrap
     def start(self, batch: int, capacity: int, per_step: int | None = None) -> Past:
         """Returns the state for the first `step`, as a `Decoder` does."""
-        sights = [[x.sight for x in layer.parts] for layer in turns(self.arch.position)]
-        is_chunked = all(any(x and x.chunk > 1 for x in layer) for layer in sights)
+        is_chunked = all(map(chunk_sizes, turns(self.arch.position)))
         if not is_chunked or self.arch.conventions.convolves:
             raise InputError(
                 "This encoder's tokens would miss those of later steps; give every layer Chunks, "

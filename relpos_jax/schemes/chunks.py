@@ -37,7 +37,7 @@ class Chunks(Scheme):
         checks.integer("left", self.left, 0)
 
     @property
-    def sight(self) -> Sight:
+    def _sight(self) -> Sight:
         return Sight(self.left * self.size, chunk=self.size)
 
     def token_terms(self, params: Params, queries: Side, keys: Side, scale: float) -> Terms:

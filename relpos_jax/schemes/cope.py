@@ -32,7 +32,6 @@ class CoPE(Scheme):
 
     name = "cope"
     pairwise = True
-    ignores_positions = True
     shift_invariant = True
     needs_causal = True
 

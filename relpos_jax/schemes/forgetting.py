@@ -1,6 +1,7 @@
 """The forget gate of the Forgetting Transformer (Lin et al. 2025)."""
 
 import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ class Forgetting(Scheme):
             checks.integer("features", self.features, 1)
         checks.flags(self, "share_layers")
 
-    def for_width(self, features: int) -> Scheme:
+    def for_width(self, features: int) -> Self:
         return dataclasses.replace(self, features=self.features or features)
 
     def init(self, key: jax.Array, num_heads: int, head_dim: int) -> dict[str, jax.Array]:

@@ -26,7 +26,6 @@ class Graph(LabelVectors):
     """
 
     name = "graph"
-    ignores_positions = True
     shift_invariant = True
     needs_edges = True
 

@@ -1,6 +1,7 @@
 """The relative logits of the Inkling language models."""
 
 import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +48,7 @@ class Inkling(Scheme):
         checks.flags(self, "share_layers")
         initializers.resolve(self.initializer)
 
-    def for_width(self, features: int) -> Scheme:
+    def for_width(self, features: int) -> Self:
         return dataclasses.replace(self, features=self.features or features)
 
     def init(self, key: jax.Array, num_heads: int, head_dim: int) -> dict[str, jax.Array]:

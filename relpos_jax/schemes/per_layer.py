@@ -37,10 +37,10 @@ class PerLayer(Scheme):
     def for_layer(self, index: int) -> Scheme:
         return self.schemes[index % len(self.schemes)]
 
-    def for_decoder(self) -> Scheme:
+    def for_decoder(self) -> "PerLayer":
         return PerLayer([scheme.for_decoder() for scheme in self.schemes])
 
-    def for_width(self, features: int) -> Scheme:
+    def for_width(self, features: int) -> "PerLayer":
         return PerLayer([scheme.for_width(features) for scheme in self.schemes])
 
     def select(self, wanted: Callable[[Scheme], bool] = lambda part: True) -> Scheme:

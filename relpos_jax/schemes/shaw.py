@@ -4,10 +4,10 @@ import dataclasses
 
 import jax
 
-from relpos_jax.errors import InputError, checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes import initializers
 from relpos_jax.schemes.base import Params
-from relpos_jax.schemes.terms import Terms
+from relpos_jax.schemes.terms import Terms, left_and_right
 from relpos_jax.schemes.vectors import LabelVectors
 
 
@@ -42,10 +42,7 @@ class Shaw(LabelVectors):
     def __post_init__(self) -> None:
         if isinstance(self.clip, list):
             object.__setattr__(self, "clip", tuple(self.clip))
-        if len(self._sides) != 2:
-            raise InputError(f"clip is {self.clip!r}; give one distance or a pair (left, right).")
-        for side in self._sides:
-            checks.integer("clip", side, 0)
+        left_and_right("clip", self.clip, 0)
         checks.flags(self, "keys", "values", "per_head", "share_layers")
         initializers.resolve(self.initializer)
 

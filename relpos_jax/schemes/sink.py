@@ -23,7 +23,6 @@ class Sink(Scheme):
     """
 
     name = "sink"
-    ignores_positions = True
     shift_invariant = True
     zeroed = ()
 

@@ -24,7 +24,6 @@ class SoftCap(Scheme):
     """
 
     name = "soft_cap"
-    ignores_positions = True
     shift_invariant = True
 
     cap: float = 50.0

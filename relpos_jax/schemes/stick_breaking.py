@@ -29,7 +29,6 @@ class StickBreaking(Scheme):
 
     name = "stick_breaking"
     pairwise = True
-    ignores_positions = True
     shift_invariant = True
     needs_causal = True
 

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ class T5Bias(Scheme):
         bias = jnp.matmul(one_hot, params["bias"], precision="highest")
         return Terms(tables=(Tables((left, right), bias=bias),))
 
-    def for_decoder(self) -> Scheme:
+    def for_decoder(self) -> Self:
         return dataclasses.replace(self, bidirectional=bool(self.bidirectional))
 
 

@@ -10,71 +10,43 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from relpos_jax import schemes
 from relpos_jax.errors import InputError, checks
-from relpos_jax.schemes.alibi import ALiBi
-from relpos_jax.schemes.axial_rope import AxialRoPE
 from relpos_jax.schemes.base import Scheme
-from relpos_jax.schemes.chunks import Chunks
-from relpos_jax.schemes.cope import CoPE
-from relpos_jax.schemes.crowding import Crowding
-from relpos_jax.schemes.deberta import DeBERTa
-from relpos_jax.schemes.fire import FIRE
-from relpos_jax.schemes.forgetting import Forgetting
-from relpos_jax.schemes.graph import Graph
-from relpos_jax.schemes.grid import GridShaw
-from relpos_jax.schemes.grid_bias import GridBias
-from relpos_jax.schemes.inkling import Inkling
-from relpos_jax.schemes.learned import Learned
-from relpos_jax.schemes.log_scale import LogScale
-from relpos_jax.schemes.nope import NoPE
 from relpos_jax.schemes.per_layer import PerLayer, turns
-from relpos_jax.schemes.pope import PoPE
-from relpos_jax.schemes.randomized import RandomPositions
-from relpos_jax.schemes.rope import RoPE
-from relpos_jax.schemes.shape import SHAPE
-from relpos_jax.schemes.shaw import Shaw
-from relpos_jax.schemes.sink import Sink
-from relpos_jax.schemes.sinusoidal import Sinusoidal
-from relpos_jax.schemes.soft_cap import SoftCap
-from relpos_jax.schemes.stepped_scale import SteppedScale
-from relpos_jax.schemes.stick_breaking import StickBreaking
-from relpos_jax.schemes.t5 import T5Bias
-from relpos_jax.schemes.window import Window
-from relpos_jax.schemes.xl import TransformerXL
-from relpos_jax.schemes.xpos import XPos
 
 SCHEMES: dict[str, type[Scheme]] = {
     scheme.name: scheme
     for scheme in (
-        NoPE,
-        Sinusoidal,
-        Learned,
-        Shaw,
-        Graph,
-        T5Bias,
-        TransformerXL,
-        ALiBi,
-        RoPE,
-        SHAPE,
-        RandomPositions,
-        Inkling,
-        DeBERTa,
-        FIRE,
-        Forgetting,
-        Window,
-        LogScale,
-        GridShaw,
-        AxialRoPE,
-        Sink,
-        SoftCap,
-        PoPE,
-        Chunks,
-        CoPE,
-        StickBreaking,
-        Crowding,
-        GridBias,
-        SteppedScale,
-        XPos,
+        schemes.NoPE,
+        schemes.Sinusoidal,
+        schemes.Learned,
+        schemes.Shaw,
+        schemes.Graph,
+        schemes.T5Bias,
+        schemes.TransformerXL,
+        schemes.ALiBi,
+        schemes.RoPE,
+        schemes.SHAPE,
+        schemes.RandomPositions,
+        schemes.Inkling,
+        schemes.DeBERTa,
+        schemes.FIRE,
+        schemes.Forgetting,
+        schemes.Window,
+        schemes.LogScale,
+        schemes.GridShaw,
+        schemes.AxialRoPE,
+        schemes.Sink,
+        schemes.SoftCap,
+        schemes.PoPE,
+        schemes.Chunks,
+        schemes.CoPE,
+        schemes.StickBreaking,
+        schemes.Crowding,
+        schemes.GridBias,
+        schemes.SteppedScale,
+        schemes.XPos,
     )
 }
 """The class of each name that a config may use."""
@@ -128,6 +100,7 @@ def from_config(config: Mapping[str, Any]) -> Scheme:
     A "+" adds schemes, and a "," parts those that the layers take in turn. Options in brackets,
     as in "rope(base=1e4)+window, rope(base=1e6)", hold for that one part.
 
+    >>> from relpos_jax import Shaw, Sinusoidal
     >>> from_config({"scheme": "sinusoidal+shaw", "shaw": {"clip": 2}}) == Sinusoidal() + Shaw(2)
     True
     """

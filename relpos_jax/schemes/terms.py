@@ -1,34 +1,35 @@
 """What a scheme hands to the attention core."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.far_keys import FarKeys
 from relpos_jax.schemes.pair_score import PairScore, Scan
-
-_JOINED = (
-    "scores",
-    "query_tables",
-    "key_tables",
-    "channels",
-    "pair_scores",
-    "sees",
-    "scans",
-    "maps",
-)
 
 
 def total(arrays: Iterable[jax.Array | None]) -> jax.Array | None:
     """Adds up the arrays that are there."""
     present = [x for x in arrays if x is not None]
     return functools.reduce(operator.add, present) if present else None
+
+
+def left_and_right(name: str, value: Any, least: int) -> tuple[int, int]:
+    """Checks a distance for both sides, or one for each."""
+    sides = value if isinstance(value, list | tuple) else (value, value)
+    if len(sides) != 2:
+        raise InputError(f"{name} is {value!r}; give one distance or a pair (left, right).")
+    for side in sides:
+        checks.integer(name, side, least)
+    return sides[0], sides[1]
 
 
 class Tables(struct.PyTreeNode):
@@ -54,6 +55,8 @@ class Tables(struct.PyTreeNode):
     def reclip(self, left: int, right: int) -> "Tables":
         """Drops the rows beyond a smaller clip, or repeats the outermost up to a larger one."""
         assert self.clip is not None
+        if self.clip == (left, right):
+            return self
         old_left, old_right = self.clip
 
         def resize(table: jax.Array) -> jax.Array:
@@ -112,23 +115,29 @@ class Terms(struct.PyTreeNode):
 
     @property
     def _sides(self) -> tuple[int, int] | None:
-        if self.window is None or isinstance(self.window, tuple):
-            return self.window
-        return self.window, self.window
+        return None if self.window is None else left_and_right("window", self.window, 1)
+
+    @property
+    def _reads_offsets(self) -> bool:
+        """Whether the core must know the offsets to apply them."""
+        by_offset = [*(t.clip for t in self.tables), self.slopes, self.window]
+        return any(x is not None for x in by_offset) or isinstance(self.product, FarKeys)
 
     def __add__(self, other: "Terms") -> "Terms":
         if self.product is not None and other.product is not None:
             raise InputError("Two schemes of a sum replace the product q . k; leave one out.")
         windows = [x for x in (self._sides, other._sides) if x is not None]
         sinks = [x for x in (self.sink, other.sink) if x is not None]
+        tuples = (field.name for field in dataclasses.fields(Terms) if field.default == ())
+        joined = {name: getattr(self, name) + getattr(other, name) for name in tuples}
         return Terms(
-            tables=_merge(self.tables + other.tables),
+            tables=_merge(joined.pop("tables")),
             query_bias=total([self.query_bias, other.query_bias]),
             slopes=total([self.slopes, other.slopes]),
             window=(min(x[0] for x in windows), min(x[1] for x in windows)) if windows else None,
             product=other.product if self.product is None else self.product,
             sink=functools.reduce(jnp.logaddexp, sinks) if sinks else None,
-            **{name: getattr(self, name) + getattr(other, name) for name in _JOINED},
+            **joined,
         )
 
 

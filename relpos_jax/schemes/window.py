@@ -5,13 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from relpos_jax.errors import InputError, checks
+from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme
 from relpos_jax.schemes.counting import count_earlier
 from relpos_jax.schemes.pair_score import PairScore
 from relpos_jax.schemes.side import Side
 from relpos_jax.schemes.sight import Sight
-from relpos_jax.schemes.terms import Terms
+from relpos_jax.schemes.terms import Terms, left_and_right
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +39,7 @@ class Window(Scheme):
     def __post_init__(self) -> None:
         if isinstance(self.size, list):
             object.__setattr__(self, "size", tuple(self.size))
-        if len(self._sides) != 2:
-            raise InputError(f"size is {self.size!r}; give one distance or a pair (left, right).")
-        for side in self._sides:
-            checks.integer("size", side, 1)
+        left_and_right("size", self.size, 1)
         checks.integer("first", self.first, 0)
 
     @property
@@ -50,7 +47,7 @@ class Window(Scheme):
         return self.size if isinstance(self.size, tuple) else (self.size, self.size)
 
     @property
-    def sight(self) -> Sight:
+    def _sight(self) -> Sight:
         return Sight(self._sides[0] - 1, first=self.first)
 
     def terms(self, params: Params, num_heads: int, scale: float) -> Terms:

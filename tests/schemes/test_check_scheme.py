@@ -52,6 +52,10 @@ class ReadsSlots(ByToken):
         return jnp.cos(keys.slots)[None]
 
 
+class PromisesNotToReadSlots(ReadsSlots):
+    pairwise = True
+
+
 class CountsPadding(ByToken):
     def of_keys(self, keys):
         return jnp.cos(keys.positions + jnp.cumsum(~keys.real, axis=1))
@@ -123,6 +127,7 @@ def test_sound_schemes_pass(names):
     [
         (Stretching, "the promise keeps_offsets is true"),
         (Absolute, "the promise shift_invariant is true"),
+        (PromisesNotToReadSlots, "the promise pairwise is true"),
         (Unbuildable, "a model can be built"),
         (CountsTheCall, "cached equals full"),
         (MapsByCall, "cached equals full"),
