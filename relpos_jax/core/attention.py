@@ -14,12 +14,11 @@ from relpos_jax.core.backends import report
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
 from relpos_jax.core.hooks import Hooks
-from relpos_jax.core.inputs import Attended, AttentionInputs, Pairs, Positions
+from relpos_jax.core.inputs import Attended, AttentionInputs, Pairs
 from relpos_jax.core.positions import Counted
 from relpos_jax.core.visibility import Visibility
 from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme
-from relpos_jax.schemes.far_keys import FarKeys
 from relpos_jax.schemes.nope import NoPE
 from relpos_jax.schemes.pair_score import PairScore
 from relpos_jax.schemes.side import Side
@@ -248,23 +247,20 @@ def _pairs(
     return Pairs(
         *spread(queries.slots[None], keys.slots[None]),
         Visibility(causal, *ids, by_pair["mask"], terms._sides, rules),
-        Positions(*spread(queries.positions, keys.positions)),
-        None if edges is None else jnp.asarray(edges, jnp.int32)[:, None],
-        by_pair["seeds"],
-        rate,
+        spread(queries.positions, keys.positions),
+        edges=None if edges is None else jnp.asarray(edges, jnp.int32)[:, None],
+        dropout_seeds=by_pair["seeds"],
+        dropout_rate=rate,
     )
 
 
 def _by_slots_if_right(inputs: AttentionInputs, queries: Side, keys: Side) -> AttentionInputs:
     """The fast paths take offsets from slots. If `jit` hides whether they may, both paths stay."""
-    terms, pairs = inputs.terms, inputs.pairs
-    by_offset = [*(t.clip for t in terms.tables), terms.slopes, pairs.visibility.window]
-    reads_offsets = any(x is not None for x in by_offset) or isinstance(terms.product, FarKeys)
+    pairs = inputs.pairs
+    reads_offsets = inputs.terms._reads_offsets or pairs.visibility.window is not None
     rows = sides.consecutive_rows(queries, keys) if reads_offsets else True
     if isinstance(rows, jax.core.Tracer):
-        assert pairs.positions is not None
-        positions = pairs.positions._replace(consecutive_rows=rows.reshape(-1, 1, 1, 1))
-        return inputs.replace(pairs=pairs.replace(positions=positions))
+        return inputs.replace(pairs=pairs.replace(consecutive_rows=rows.reshape(-1, 1, 1, 1)))
     return inputs.with_slot_offsets() if np.all(rows) else inputs
 
 

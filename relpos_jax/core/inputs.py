@@ -29,15 +29,6 @@ class Extras(NamedTuple):
     maps: tuple[PairScore, ...] = ()
 
 
-class Positions(NamedTuple):
-    """Positions whose offsets may differ from those of the slots."""
-
-    q: Int[Array, "#b 1 q 1"]
-    kv: Int[Array, "#b 1 1 k"]
-    consecutive_rows: Bool[Array, "#b 1 1 1"] | None = None
-    """The rows in which they do not, if that is known only when running."""
-
-
 class Pairs(struct.PyTreeNode):
     """Everything about pairs of queries and keys that has no gradient.
 
@@ -47,8 +38,10 @@ class Pairs(struct.PyTreeNode):
     q_slots: Int[Array, "1 1 q 1"]
     kv_slots: Int[Array, "1 1 1 k"]
     visibility: Visibility
-    positions: Positions | None = None
-    """None if every visible pair has the offset of its slots."""
+    positions: tuple[Int[Array, "#b 1 q 1"], Int[Array, "#b 1 1 k"]] | None = None
+    """None if every visible pair is known to have the offset of its slots."""
+    consecutive_rows: Bool[Array, "#b 1 1 1"] | None = None
+    """The rows in which that is so, if it is known only when running."""
     edges: Int[Array, "#b 1 q k"] | None = None
     dropout_seeds: UInt32[Array, "#b #h 1 1"] | None = None
     dropout_rate: float = struct.field(pytree_node=False, default=0.0)
@@ -65,9 +58,8 @@ class Pairs(struct.PyTreeNode):
     def consecutive(self) -> bool:
         return self.positions is None
 
-    @property
-    def consecutive_rows(self) -> Bool[Array, "#b 1 1 1"] | None:
-        return None if self.positions is None else self.positions.consecutive_rows
+    def by_slots(self) -> "Pairs":
+        return self.replace(positions=None, consecutive_rows=None)
 
     @property
     def has_params(self) -> bool:
@@ -85,9 +77,8 @@ class Pairs(struct.PyTreeNode):
 
     @property
     def offsets(self) -> Int[Array, "#b 1 q k"]:
-        if self.positions is None:
-            return self.kv_slots - self.q_slots
-        return self.positions.kv - self.positions.q
+        of_queries, of_keys = self.positions or (self.q_slots, self.kv_slots)
+        return of_keys - of_queries
 
     def labels(self, tables: Tables) -> Int[Array, "#b q k"]:
         if tables.clip is None:
@@ -95,6 +86,19 @@ class Pairs(struct.PyTreeNode):
             return self.edges[:, 0]
         left, right = tables.clip
         return jnp.clip(self.offsets[:, 0], -left, right) + left
+
+    def reachable(self, terms: Terms) -> Terms:
+        """Drops the rows of the tables that no visible pair is known to reach."""
+
+        def cut(tables: Tables) -> Tables:
+            if tables.clip is None or not self.consecutive:
+                return tables
+            left, right = map(min, tables.clip, self.visibility.window or tables.clip)
+            if not self.in_shards:
+                left, right = min(left, self.kv_slots.size - 1), min(right, self.q_slots.size - 1)
+            return tables.reclip(left, self.visibility.last_key(0, right))
+
+        return terms.replace(tables=tuple(map(cut, terms.tables)))
 
     def hide(self, logits: Logits, **options: float) -> Logits:
         offsets = None if self.visibility.window is None else self.offsets
@@ -185,19 +189,8 @@ class AttentionInputs(struct.PyTreeNode):
         return products.grouped(self.product, spec, a, b)
 
     def with_slot_offsets(self) -> "AttentionInputs":
-        """The same with consecutive positions, less the rows that no visible pair can reach."""
-        pairs = self.pairs.replace(positions=None)
-
-        def reachable(tables: Tables) -> Tables:
-            if tables.clip is None:
-                return tables
-            left, right = map(min, tables.clip, pairs.visibility.window or tables.clip)
-            if not pairs.in_shards:
-                left, right = min(left, self.k.shape[1] - 1), min(right, self.q.shape[1] - 1)
-            return tables.reclip(left, pairs.visibility.last_key(0, right))
-
-        terms = self.terms.replace(tables=tuple(map(reachable, self.terms.tables)))
-        return self.replace(pairs=pairs, terms=terms)
+        pairs = self.pairs.by_slots()
+        return self.replace(pairs=pairs, terms=pairs.reachable(self.terms))
 
     def with_extras(self, extras: Extras) -> "AttentionInputs":
         def only(floats: bool) -> Extras:

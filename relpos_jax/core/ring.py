@@ -6,7 +6,8 @@ the shards round again with their gradients, since autodiff would keep every sha
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,55 +19,11 @@ from relpos_jax.core.meshes import vary_alike
 from relpos_jax.core.products import wide
 from relpos_jax.core.visibility import FLOOR
 from relpos_jax.errors import InputError
-from relpos_jax.schemes.terms import Terms
 
+Arrays = dict[int, jax.Array]
+"""Some of the arrays of the inputs, by their place among all."""
 
-class Keys(NamedTuple):
-    """The part of the inputs that travels."""
-
-    k: Any
-    v: Any
-    slots: Any
-    positions: Any
-    segment_ids: Any
-    far: Any
-    """The keys of a `FarKeys` product, and their positions."""
-    functions: Any
-    """The extras, their integers and the rules. Of these, only the arrays that go by key travel."""
-
-    @classmethod
-    def of(cls, inputs: AttentionInputs) -> "Keys":
-        pairs, seen = inputs.pairs, inputs.pairs.visibility
-        places = pairs.kv_slots, pairs.positions and pairs.positions.kv, seen.kv_segment_ids
-        product: Any = inputs.terms.product
-        far = product and (product.keys, product.positions[1])
-        return cls(inputs.k, inputs.v, *places, far, (inputs.extras, pairs.integers, seen.rules))
-
-    def into(self, inputs: AttentionInputs) -> AttentionInputs:
-        pairs, (extras, integers, rules) = inputs.pairs, self.functions
-        pairs = pairs.replace(
-            kv_slots=self.slots,
-            positions=pairs.positions and pairs.positions._replace(kv=self.positions),
-            integers=integers,
-            visibility=pairs.visibility.replace(kv_segment_ids=self.segment_ids, rules=rules),
-        )
-        if self.far is not None:
-            keys, at = self.far
-            positions = _positions(inputs.terms)[0], at
-            inputs = inputs.replace(terms=_with_far(inputs.terms, keys=keys, positions=positions))
-        return inputs.replace(k=self.k, v=self.v, pairs=pairs, extras=extras)
-
-    def passed_on(self, axis: str) -> "Keys":
-        moved = _pass_on(self._replace(functions=None), axis)
-        return moved._replace(functions=_pass_on_by_key(self.functions, axis))
-
-
-def _with_far(terms: Any, **arrays: Any) -> Terms:
-    return terms.replace(product=terms.product and terms.product.replace(**arrays))
-
-
-def _positions(terms: Any) -> Any:
-    return terms.product and terms.product.positions
+Attend = Callable[[Arrays], Attended]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
@@ -77,103 +34,94 @@ def attend(implementation: str, inputs: AttentionInputs, axis: str) -> Attended:
             "sequence_axis cannot be used with a scan along the keys, as in CoPE or StickBreaking, "
             "which needs them all on one device; leave out one of the two."
         )
-    devices = jax.sharding.get_abstract_mesh().shape[axis]
-    keys = Keys.of(inputs)
-    if jax.tree.leaves((keys.functions, keys.far)) and inputs.k.shape[1] == devices:
-        raise InputError("This scheme needs at least two keys on each device; use fewer devices.")
+    cuts, tree = jax.tree.flatten(_cuts(inputs))
 
-    def along(index: int) -> PartitionSpec:
-        return PartitionSpec(*[None] * index, axis)
+    def at_one_stop(arrays: Arrays) -> Attended:
+        leaves = [arrays[i] for i in sorted(arrays)]
+        return backends.attend(implementation, jax.tree.unflatten(tree, leaves))
 
-    def split_pairs(x: jax.Array) -> PartitionSpec:
-        return PartitionSpec(None, None, *(axis if n > 1 else None for n in x.shape[2:4]))
+    def on_each_device(inputs: AttentionInputs) -> Attended:
+        arrays = jax.tree.leaves(inputs)
+        staying = {i: x for i, x in enumerate(arrays) if "k" not in cuts[i]}
+        moving = {i: x for i, x in enumerate(arrays) if "k" in cuts[i]}
+        (batch, length, heads, _), dtype = inputs.q.shape, wide(inputs.q.dtype)
+        empty = Attended(
+            jnp.zeros((batch, length, heads, inputs.v.shape[3]), dtype),
+            jnp.full((batch, heads, length), FLOOR, dtype),
+        )
+        return _ring(at_one_stop, axis, empty, staying, moving)
 
-    tokens: dict[str, Any] = dict.fromkeys(("q", "plain_q", "k", "v"), along(1))
-    specs = inputs.replace(
-        terms=jax.tree.map(lambda _: PartitionSpec(), inputs.terms).replace(
-            product=jax.tree.map(lambda _: along(1), inputs.terms.product)
-        ),
-        pairs=jax.tree.map(split_pairs, inputs.pairs),
-        extras=jax.tree.map(split_pairs, inputs.extras),
-        **tokens,
-    )
-    on_each_device = jax.shard_map(
-        functools.partial(_ring, implementation, axis),
-        in_specs=(specs,),
-        out_specs=Attended._make((along(1), along(2), None)),
+    def spec(cut: str) -> PartitionSpec:
+        return PartitionSpec(*(None if letter == "." else axis for letter in cut))
+
+    return jax.shard_map(
+        on_each_device,
+        in_specs=(jax.tree.unflatten(tree, map(spec, cuts)),),
+        out_specs=Attended._make((spec(".q"), spec("..q"), None)),
         axis_names={axis},
         check_vma=False,
-    )
-    return on_each_device(vary_alike(inputs, jnp.number))
+    )(vary_alike(inputs, jnp.number))
 
 
-def _pass_on(tree: Any, axis: str) -> Any:
+def _cuts(inputs: AttentionInputs) -> Any:
+    """Says of each array which axis is that of the queries (q) or of the keys (k), if any."""
+
+    def of_pairs(x: jax.Array) -> str:
+        return ".." + ("q" if x.shape[2] > 1 else ".") + ("k" if x.shape[3] > 1 else ".")
+
+    cuts = jax.tree.map(lambda _: ".q", inputs)
+    far = cuts.terms.product and cuts.terms.product.replace(keys=".k", positions=(".q", ".k"))
+    pairs, extras = jax.tree.map(of_pairs, (inputs.pairs, inputs.extras))
+    terms = jax.tree.map(lambda _: "", inputs.terms).replace(product=far)
+    return cuts.replace(k=".k", v=".k", terms=terms, pairs=pairs, extras=extras)
+
+
+def _pass_on(arrays: Arrays, axis: str) -> Arrays:
     size = jax.lax.axis_size(axis)
-    return jax.lax.ppermute(tree, axis, [(i, (i + 1) % size) for i in range(size)])
+    return jax.lax.ppermute(arrays, axis, [(i, (i + 1) % size) for i in range(size)])
 
 
-def _pass_on_by_key(tree: Any, axis: str) -> Any:
-    return jax.tree.map(lambda x: _pass_on(x, axis) if x.shape[3] > 1 else x, tree)
+def _floats(arrays: Arrays) -> Arrays:
+    return {i: x for i, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
 
 
-def _share(part: Attended, log_sum_exp: jax.Array) -> jax.Array:
-    """The share [b, q, h, 1] of each query's weight that lies in one part of the keys."""
-    return jnp.exp(part.log_sum_exp - log_sum_exp).swapaxes(1, 2)[..., None]
+def _forward(
+    attend: Attend, axis: str, empty: Attended, staying: Arrays, moving: Arrays
+) -> tuple[Attended, Any]:
+    def stop(_: Any, state: tuple[Attended, Arrays]) -> tuple[Attended, Arrays]:
+        earlier, here = state
+        return earlier.merge(attend(staying | here)), _pass_on(here, axis)
+
+    whole, _ = jax.lax.fori_loop(0, jax.lax.axis_size(axis), stop, (empty, moving))
+    return whole, (staying, moving, whole)
 
 
-def _forward(implementation: str, axis: str, inputs: AttentionInputs) -> tuple[Attended, Any]:
-    def stop(_: Any, state: tuple[Attended, Keys]) -> tuple[Attended, Keys]:
-        earlier, keys = state
-        part = backends.attend(implementation, keys.into(inputs))
-        return earlier.merge(part), keys.passed_on(axis)
+def _backward(attend: Attend, axis: str, saved: Any, d_whole: Attended) -> tuple[Any, ...]:
+    staying, moving, whole = saved
 
-    batch, length, heads, _ = inputs.q.shape
-    nothing = Attended(
-        jnp.zeros((batch, length, heads, inputs.v.shape[3]), wide(inputs.q.dtype)),
-        jnp.full((batch, heads, length), FLOOR, wide(inputs.q.dtype)),
-    )
-    whole, _ = jax.lax.fori_loop(0, jax.lax.axis_size(axis), stop, (nothing, Keys.of(inputs)))
-    return whole, (inputs, whole)
-
-
-def _backward(implementation: str, axis: str, saved: Any, d_whole: Attended) -> tuple[Any]:
-    inputs, whole = saved
-
-    def with_gradients(inputs: AttentionInputs) -> dict[str, Any]:
-        arrays = {name: getattr(inputs, name) for name in ("q", "plain_q", "k", "v", "extras")}
-        return arrays | {"terms": _with_far(inputs.terms, positions=None)}
-
-    def stop(_: Any, state: tuple[dict[str, Any], Keys]) -> tuple[dict[str, Any], Keys]:
-        sums, keys = state
-        here = keys.into(inputs)
-
-        def attend(x: dict[str, Any]) -> Attended:
-            terms = _with_far(x["terms"], positions=_positions(here.terms))
-            return backends.attend(implementation, here.replace(**x | {"terms": terms}))
-
-        part, pull = jax.vjp(attend, with_gradients(here))
+    def stop(_: Any, state: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+        sums, here = state
+        part, pull = jax.vjp(lambda x: attend(staying | here | x), _floats(staying | here))
         # The gradient of out = the sum over parts of share * part.out.
-        share = _share(part, whole.log_sum_exp)
+        share = jnp.exp(part.log_sum_exp - whole.log_sum_exp)
         gain = ((part.out - whole.out) * d_whole.out).sum(-1).swapaxes(1, 2) + d_whole.log_sum_exp
-        d_out = (share * d_whole.out).astype(part.out.dtype)
-        (new,) = pull(Attended(d_out, share[..., 0].swapaxes(1, 2) * gain))
-        sums = jax.tree.map(jnp.add, sums, new)
+        d_out = (share.swapaxes(1, 2)[..., None] * d_whole.out).astype(part.out.dtype)
+        sums = jax.tree.map(jnp.add, sums, *pull(Attended(d_out, share * gain)))
         # After the last stop, this brings each shard's gradient home.
-        if (far := sums["terms"].product) is not None:
-            sums["terms"] = _with_far(sums["terms"], keys=_pass_on(far.keys, axis))
-        sums["extras"] = _pass_on_by_key(sums["extras"], axis)
-        return sums | _pass_on({name: sums[name] for name in "kv"}, axis), keys.passed_on(axis)
+        return sums | _pass_on({i: sums[i] for i in _floats(here)}, axis), _pass_on(here, axis)
 
-    given = with_gradients(inputs)
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, wide(x.dtype)), given)
-    sums, _ = jax.lax.fori_loop(0, jax.lax.axis_size(axis), stop, (zeros, Keys.of(inputs)))
-    gradients = jax.tree.map(lambda total, x: total.astype(x.dtype), sums, given)
-    return (inputs.replace(pairs=None, **gradients),)
+    zeros = {i: jnp.zeros_like(x, wide(x.dtype)) for i, x in _floats(staying | moving).items()}
+    sums, _ = jax.lax.fori_loop(0, jax.lax.axis_size(axis), stop, (zeros, moving))
+
+    def gradients(arrays: Arrays) -> dict[int, jax.Array | None]:
+        return {i: sums[i].astype(x.dtype) if i in sums else None for i, x in arrays.items()}
+
+    return None, gradients(staying), gradients(moving)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _ring(implementation: str, axis: str, inputs: AttentionInputs) -> Attended:
-    return _forward(implementation, axis, inputs)[0]
+def _ring(attend: Attend, axis: str, empty: Attended, staying: Arrays, moving: Arrays) -> Attended:
+    return _forward(attend, axis, empty, staying, moving)[0]
 
 
 _ring.defvjp(_forward, _backward)

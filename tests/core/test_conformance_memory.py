@@ -46,3 +46,17 @@ def test_twice_the_length_takes_about_twice_the_memory(scheme, implementation):
     )
     assert short < long < 2.3 * short
     assert long < HEADS * 8192**2 * 4 / 4, "a quarter of the float32 logits"
+
+
+def test_the_fast_and_the_general_path_share_their_memory():
+    """Under `jit`, segment ids may hide padding between tokens, so the program has both."""
+    scheme, x = rp.Shaw(16), jax.ShapeDtypeStruct((1, 4096, 8, 64), "float32")
+    params = jax.eval_shape(lambda: scheme.init(jax.random.key(0), 8, 64))
+
+    def loss(qkv, params, ids):
+        return (rp.attention(*qkv, scheme, params, causal=True, kv_segment_ids=ids) ** 2).sum()
+
+    ids = jax.ShapeDtypeStruct((1, 4096), "int32")
+    program = jax.jit(jax.grad(loss, (0, 1))).lower([x] * 3, params, ids).compile()
+    # The fast path alone takes 57 MiB. One more copy of q, k or v would take 8.
+    assert program.memory_analysis().temp_size_in_bytes < 70 * 2**20

@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import relpos_jax as rp
-from tests.conformance import VARIANTS, assert_close, check, operands
+from tests.conformance import VARIANTS, assert_close, check, operands, small
 
 pytestmark = [pytest.mark.usefixtures("small_tiles"), pytest.mark.slow]
 
@@ -45,6 +45,12 @@ def test_output_and_gradients_are_the_literal_formula(name, implementation, quer
     arrays = operands(VARIANTS[name], 2, queries, 80, 2, 8, kv_heads=1)
     with mesh():
         check(VARIANTS[name], arrays, implementation, sequence_axis="length", **options)
+
+
+def test_what_a_scheme_has_for_each_key_travels_even_if_a_device_has_just_one():
+    scheme = rp.RoPE(clip=1) + small("deberta+forgetting") + rp.Window(2, first=1)
+    with mesh():
+        check(scheme, operands(scheme, 2, 4, 4, 2, 4), "dense", sequence_axis="length")
 
 
 @pytest.mark.slow

@@ -203,19 +203,17 @@ def _by_rows(name: str, is_auto: bool, inputs: AttentionInputs) -> Attended:
     backend, pairs = BACKENDS[name], inputs.pairs
     unpacked = backend.rows(pairs.visibility.kv_segment_ids)
     conditions = [x for x in (pairs.consecutive_rows, unpacked) if x is not None]
-    if not conditions or name.startswith("dense"):  # That one branches for its table terms alone.
+    if not conditions or Feature.POSITIONS in backend.supports:  # Such a one branches by itself.
         return backend.attend(inputs)
     rows = functools.reduce(operator.and_, conditions)
 
     def fast(inputs: AttentionInputs) -> Attended:
         return backend.attend(_by_slots(inputs))
 
-    if Feature.POSITIONS in backend.supports:
-        return meshes.if_all(rows, fast, backend.attend, inputs)
     if not is_auto:
         result = fast(inputs)
         return result._replace(out=checks.poison(result.out, rows))
     other = _without_flash(inputs)
-    slow = functools.partial(_by_rows, other, False)
+    slow = BACKENDS[other].attend
     # A `cond` keeps what both branches save for the gradient, and dense attention saves its logits.
     return meshes.if_all(rows, fast, jax.checkpoint(slow) if other == "dense" else slow, inputs)

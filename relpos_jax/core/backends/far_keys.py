@@ -9,6 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from relpos_jax.core import meshes
 from relpos_jax.core.inputs import Attended, AttentionInputs, Extras, Pairs
 from relpos_jax.core.visibility import FLOOR, Visibility
 from relpos_jax.schemes.far_keys import FarKeys
@@ -24,7 +25,15 @@ def by_pair(attend: Attend) -> Attend:
 
 def in_parts(attend: Attend) -> Attend:
     """The same, but far keys cost what plain attention costs where they can be split off."""
-    return lambda inputs: split(attend, inputs) if can_split(inputs) else by_pair(attend)(inputs)
+
+    def serve(inputs: AttentionInputs) -> Attended:
+        rows = inputs.pairs.consecutive_rows
+        if rows is None or not can_split(inputs.with_slot_offsets()):
+            return split(attend, inputs) if can_split(inputs) else by_pair(attend)(inputs)
+        inputs = inputs.replace(pairs=inputs.pairs.replace(consecutive_rows=None))
+        return meshes.if_all(rows, lambda x: serve(x.with_slot_offsets()), serve, inputs)
+
+    return serve
 
 
 def can_split(inputs: AttentionInputs) -> bool:

@@ -14,7 +14,13 @@ from relpos_jax.core import meshes
 from relpos_jax.core.backends.labels import AnyLabels, Band, Labels, OneLabel, rows_of
 from relpos_jax.core.inputs import AttentionInputs, Extras, Logits, Pairs
 from relpos_jax.core.products import Einsum, wide
-from relpos_jax.schemes.terms import Tables, total
+from relpos_jax.schemes.terms import Tables, Terms, total
+
+
+def tables_of(terms: Terms) -> Tables:
+    """The tables that go by offset, which arrive merged; or else one label with no table."""
+    (tables,) = terms.tables or (Tables(clip=(0, 0)),)
+    return tables
 
 
 def label_logits(
@@ -88,7 +94,7 @@ def _with_labels(
 
     given = labels(inputs.pairs)
     if (rows := inputs.pairs.consecutive_rows) is not None and tables.clip:
-        of_slots = labels(inputs.pairs.replace(positions=None))
+        of_slots = labels(inputs.pairs.by_slots())
         if isinstance(of_slots, Band) or _per_pair(table, inputs, of_slots) is not None:
             # Without the checkpoint, the fast branch would fill in zeros for all the other saves.
             general = jax.checkpoint(lambda x: term(x, given))

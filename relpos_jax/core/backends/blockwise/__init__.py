@@ -72,9 +72,16 @@ def _fold(
     pairs: Pairs,
     step: Callable[[Any, Slab, OnlineSoftmax], Any],
     state: Any,
+    wanted: jax.Array | None = None,
 ) -> Any:
-    """Folds `step` over slabs, in sizes that suit the platform."""
-    queries, k, v, terms, extras = operands
+    """Folds `step` over slabs, in sizes that suit the platform, unless it is not `wanted`."""
+    if pairs.consecutive_rows is not None:
+        # Branching only here lets both paths share the operands, the results and what is saved.
+        is_fast, general = pairs.consecutive_rows.all(), pairs.replace(consecutive_rows=None)
+        state = _fold(target, operands, pairs.by_slots(), step, state, is_fast)
+        return _fold(target, operands, general, step, state, ~is_fast)
+
+    queries, k, v, terms, extras = operands._replace(terms=pairs.reachable(operands.terms))
     (batch, heads, _, _), group = queries.q.shape, operands.group
     counts = [n for n in divisors(heads, heads) if n % group == 0 or group % n == 0]
 
@@ -91,7 +98,8 @@ def _fold(
         return step(state, slab, OnlineSoftmax(part, slab.take(pairs), tiling, target.precision))
 
     # A function's parameters cannot be cut by head.
-    return fold_slabs(batch, [heads] if pairs.has_params else counts, most, one_slab, state)
+    counts = [heads] if pairs.has_params else counts
+    return fold_slabs(batch, counts, most, one_slab, state, wanted)
 
 
 def _forward(target: Target, operands: Operands, pairs: Pairs) -> tuple[Any, Any]:
@@ -109,7 +117,8 @@ def _backward(target: Target, saved: Any, cotangents: Any) -> tuple[Operands, No
 
     def step(gradients: Operands, slab: Slab, softmax: OnlineSoftmax) -> Operands:
         part = softmax.backward(*slab.take((d_out, means, *others)))
-        (d_terms,) = jax.vjp(slab.of_terms, operands.terms)[1](part.terms)
+        _, pull_terms = jax.vjp(lambda x: slab.of_terms(softmax.pairs.reachable(x)), operands.terms)
+        (d_terms,) = pull_terms(part.terms)
         keys, d_keys = slab.of_keys(operands.group), part[1:3]
         if slab.heads.size < operands.group:  # Other slabs read this key head too.
             d_keys = add(d_keys, keys.take(gradients[1:3]))

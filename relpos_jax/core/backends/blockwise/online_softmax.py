@@ -98,6 +98,11 @@ class OnlineSoftmax:
     ) -> Operands:
         """`means` is each query's weighted mean of `d_kept`, less its log-sum-exp's gradient."""
         queries, k, v, terms, extras = self.operands
+        # They have room for the rows that `Pairs.reachable` has dropped.
+        all_masses = tuple(
+            None if mass is None else mass[..., : tables.num_labels]
+            for mass, tables in zip(all_masses, terms.tables, strict=True)
+        )
 
         def one_block(gradients: Operands, block: Block, is_new: jax.Array) -> Operands:
             block_q, masses, log_sum_exp = block.take((queries, all_masses, log_sum_exps), 2)

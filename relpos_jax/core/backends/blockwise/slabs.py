@@ -1,12 +1,14 @@
 """Taking a few rows and heads at a time, so that a large tile still fits in a CPU's cache."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from relpos_jax.core import meshes
 from relpos_jax.core.backends.spans import Index, Span
 from relpos_jax.schemes.terms import Terms
 
@@ -44,11 +46,17 @@ class Slab:
 
 
 def fold_slabs(
-    batch: int, counts: list[int], most: int, step: Callable[[Any, Slab], Any], state: Any
+    batch: int,
+    counts: list[int],
+    most: int,
+    step: Callable[[Any, Slab], Any],
+    state: Any,
+    wanted: jax.Array | None,
 ) -> Any:
     """Folds `step` over slabs of `most` rows times heads, or as near as they can be cut.
 
     `counts` are the numbers of heads that a slab may have, in order. The last is all of them.
+    If `wanted` turns out false when running, no slab is visited.
     """
     heads = max(n for n in counts if n <= most or n == counts[0])
     rows, across = max(divisors(batch, most // heads)), counts[-1] // heads
@@ -59,9 +67,20 @@ def fold_slabs(
 
     count = batch // rows * across
     if count == 1:
-        return one_slab(0, state)
+        only = functools.partial(one_slab, 0)
+        return only(state) if wanted is None else meshes.if_all(wanted, only, lambda x: x, state)
     # XLA runs two slabs side by side, which hides the waits between small operations.
-    return jax.lax.fori_loop(0, count, one_slab, state, unroll=2 - count % 2)
+    at_once = 2 - count % 2
+    if wanted is None:
+        return jax.lax.fori_loop(0, count, one_slab, state, unroll=at_once)
+
+    def turn(i: Index, state: Any) -> Any:
+        return jax.lax.fori_loop(
+            0, at_once, lambda j, state: one_slab(i * at_once + j, state), state, unroll=True
+        )
+
+    # A loop with no turns, since for a `cond` around the loop XLA would copy q, k and v.
+    return jax.lax.fori_loop(0, wanted * (count // at_once), turn, state)
 
 
 def divisors(number: int, most: int) -> list[int]:
