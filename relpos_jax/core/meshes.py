@@ -11,13 +11,11 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 Tree = TypeVar("Tree")
 
 
-def explicit_mesh(arrays: Any) -> AbstractMesh | None:
-    """The mesh in force, or else that of the arrays, if it has Explicit axes."""
-    meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [
-        jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)
-    ]
-    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+def around(arrays: Any) -> list[AbstractMesh]:
+    """The mesh in force, if any, and then those of the arrays."""
+    types = [jax.typeof(x) for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types)]
+    return [mesh for mesh in meshes if not mesh.empty]
 
 
 def spec(x: jax.Array) -> PartitionSpec:
@@ -27,8 +25,7 @@ def spec(x: jax.Array) -> PartitionSpec:
 
 def rows_and_heads_per_device(q: jax.Array) -> int:
     """Of q [b, n, h, d], if the devices of the mesh share them out as far as they divide."""
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(q).sharding.mesh
-    mesh, count = next((x for x in meshes if not x.empty), meshes[0]), q.shape[0] * q.shape[2]
+    mesh, count = next(iter(around(q)), jax.sharding.get_abstract_mesh()), q.shape[0] * q.shape[2]
     # The shapes inside a `shard_map` are a device's already.
     devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
     return count // math.gcd(count, devices)
@@ -48,7 +45,7 @@ def with_auto_axes(
 
     Gathers, tiles and repeated heads would otherwise each have to name their result's sharding.
     """
-    mesh = explicit_mesh(arrays)
+    mesh = next((mesh for mesh in around(arrays) if mesh.explicit_axes), None)
     if mesh is None:
         return function(*arrays)
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), out_specs())
@@ -74,3 +71,40 @@ def vary_alike(tree: Tree, kind: Any = jnp.floating) -> Tree:
         return jax.lax.pcast(x, tuple(axes - varying(x)), to="varying")
 
     return jax.tree.map(vary, tree) if axes else tree
+
+
+def on_each_device(function: Callable[[Tree], Any], operands: Tree, mesh: Any = None) -> Any:
+    """Calls `function` on each device's batch rows, on whatever mesh the operands live.
+
+    The compiler cannot partition a kernel by itself. The first operand has all the rows. One
+    whose batch axis has size 1 is shared by all rows, and goes to every device.
+    """
+    first, mesh = jax.tree.leaves(operands)[0], next(iter(around(operands)), mesh)
+    operands = vary_alike(operands, jnp.number)
+    if mesh is None or mesh.are_all_axes_manual:
+        return function(operands)
+
+    # An explicit axis says whether it splits the batch. An automatic one is used if it can be.
+    named = spec(first)[0] or ()
+    axes = [named] if isinstance(named, str) else list(named)
+    rows = len(first)
+    for axis in (*axes, *mesh.auto_axes):
+        if rows % mesh.shape[axis] == 0:
+            rows //= mesh.shape[axis]
+            axes += [axis] * (axis not in axes)
+
+    def split(x: jax.Array, over: Any) -> PartitionSpec:
+        return PartitionSpec(over if over and len(x) > 1 else None)
+
+    if mesh.explicit_axes:
+        operands = jax.tree.map(
+            lambda x: jax.sharding.reshard(x, NamedSharding(mesh, split(x, named))), operands
+        )
+    return jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=(jax.tree.map(lambda x: split(x, tuple(axes)), operands),),
+        out_specs=split(first, tuple(axes)),
+        axis_names=frozenset(mesh.axis_names) - frozenset(mesh.manual_axes),
+        check_vma=False,
+    )(operands)

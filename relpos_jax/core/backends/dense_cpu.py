@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from relpos_jax.core import meshes
 from relpos_jax.core.backends import dense
 from relpos_jax.core.backends.spans import Span
 from relpos_jax.core.inputs import Attended, AttentionInputs
@@ -24,8 +25,7 @@ def suits(inputs: AttentionInputs) -> bool:
     many = batch * heads * queries * keys >= LEAST_LOGITS
     short = 1 < queries <= LONGEST and keys <= LONGEST
     # Halving a batch that is split over devices would send rows between them.
-    meshes = (jax.sharding.get_abstract_mesh(), jax.typeof(inputs.q).sharding.mesh)
-    return many and short and batch > 3 and all(mesh.size <= 1 for mesh in meshes)
+    return many and short and batch > 3 and all(mesh.size <= 1 for mesh in meshes.around(inputs.q))
 
 
 def attend(inputs: AttentionInputs) -> Attended:

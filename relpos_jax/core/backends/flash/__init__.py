@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from relpos_jax.core import meshes
-from relpos_jax.core.backends import kernels
 from relpos_jax.core.backends.flash import cudnn, near_far, splash, stretches
 from relpos_jax.core.backends.flash.kernel import Ids, Kernel
+from relpos_jax.core.backends.table_terms import tables_of
 from relpos_jax.core.inputs import Attended, AttentionInputs
 from relpos_jax.core.visibility import FLOOR
 from relpos_jax.schemes.far_keys import FarKeys
@@ -57,7 +57,7 @@ def _stretches(inputs: AttentionInputs) -> dict[int, tuple[stretches.Stretch, ..
     queries, keys, seen = inputs.q.shape[1], inputs.k.shape[1], inputs.pairs.visibility
     low, high = (1 - seen.window[0], seen.window[1] - 1) if seen.window else (None, None)
     high = seen.last_key(0, high)
-    clip, far = kernels.tables_of(inputs.terms).clip, inputs.terms.product
+    clip, far = tables_of(inputs.terms).clip, inputs.terms.product
     assert clip is not None
     far_clip = far.clip if isinstance(far, FarKeys) else None
     shards = range(max(inputs.pairs.shards, 1))
@@ -68,7 +68,7 @@ def _stretches(inputs: AttentionInputs) -> dict[int, tuple[stretches.Stretch, ..
 
 
 def _attend(kernel: Kernel, inputs: AttentionInputs) -> Attended:
-    q, seen, tables = inputs.q, inputs.pairs.visibility, kernels.tables_of(inputs.terms)
+    q, seen, tables = inputs.q, inputs.pairs.visibility, tables_of(inputs.terms)
     by_side = {0: (q, inputs.k)}
     if isinstance(far := inputs.terms.product, FarKeys):
         to_left, to_right, keys = (x.astype(q.dtype) for x in (far.to_left, far.to_right, far.keys))

@@ -11,7 +11,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
-from relpos_jax.core.backends import kernels
+from relpos_jax.core import meshes
 from relpos_jax.core.backends.flash import vendor
 from relpos_jax.core.backends.flash.kernel import Ids, Kernel, Shape
 from relpos_jax.core.backends.flash.vendor import Arrays
@@ -116,7 +116,7 @@ def _on_devices(function: Callable[..., Any], shape: Shape, *arrays: Any) -> Any
     JAX's own rule raises where the length is split, or the keys are not split like the queries.
     """
     if jax.sharding.get_abstract_mesh().manual_axes:  # There the compiler takes no such rule.
-        return kernels.on_each_device(lambda arrays: function(*arrays), arrays)
+        return meshes.on_each_device(lambda arrays: function(*arrays), arrays)
     key_heads = arrays[1][0].shape[2]
 
     def untagged(*arrays: Any) -> Any:

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from relpos_jax.core.backends import kernels
+from relpos_jax.core import meshes
 from relpos_jax.core.backends.flash import vendor
 from relpos_jax.core.backends.flash.kernel import Ids, Kernel, Shape
 from relpos_jax.core.backends.flash.vendor import Arrays
@@ -117,7 +117,7 @@ def _lower(context: Any, *operands: Any, function: Callable[..., Any], types: An
         name: [jax.core.ShapedArray(x.shape, x.dtype) for x in getattr(context, name)]
         for name in ("avals_in", "avals_out")
     }
-    split = mlir.lower_fun(lambda *arrays: kernels.on_each_device(function, arrays, mesh))
+    split = mlir.lower_fun(lambda *arrays: meshes.on_each_device(function, arrays, mesh))
     with config._check_vma(False):
         return split(context.replace(**plain), *operands)
 

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from relpos_jax.core.backends.kernels import dot, sum_groups
 from relpos_jax.core.backends.tpu import grid
+from relpos_jax.core.backends.tpu.labels import dot
 from relpos_jax.core.backends.tpu.tiles import Operands, Plan, Tile, for_each_tile, logits
 
 _TABLES = ("key_table", "value_table", "bias", "slopes")
+
+Refs = dict[str, Any]
+"""What the forward pass saved, the gradients and their accumulators, by name."""
 
 
 def backward(
@@ -44,30 +47,25 @@ def backward(
 
     grads = run(_query_gradients, ("q", "table_q", *_TABLES), grid.QUERIES)
     grads |= run(_key_gradients, ("k", "v"), grid.KEYS)
-    return Operands(**{name: sum_groups(x, given[name], axis=1) for name, x in grads.items()})
+    return Operands(**{name: _sum_groups(x, given[name]) for name, x in grads.items()})
 
 
-def _recompute(
-    plan: Plan, refs: Operands, tile: Tile, d_out: Any, log_sum_exp: Any, mean: Any
-) -> tuple[Array, Array]:
+def _sum_groups(gradient: Array, like: Array) -> Array:
+    """Sums a gradient for each query head over the heads that share one of `like`."""
+    return gradient.reshape(*like.shape[:2], -1, *gradient.shape[2:]).sum(2).astype(like.dtype)
+
+
+def _recompute(plan: Plan, refs: Operands, tile: Tile, saved: Refs) -> tuple[Array, Array]:
     """The tile's softmax weights, and the gradient of its logits."""
-    weights = jnp.exp(logits(plan, refs, tile) - tile.per_query(log_sum_exp))
+    d_out = saved["d_out"]
+    weights = jnp.exp(logits(plan, refs, tile) - tile.per_query(saved["log_sum_exp"]))
     d_weights = dot("qd,kd->qk", d_out[tile.rows, :], refs.v[tile.columns, :])
     if refs.value_table is not None:
         d_weights += tile.labels.lookup(tile.labels.project(d_out[tile.rows, :], refs.value_table))
-    return weights, weights * (d_weights - tile.per_query(mean))
+    return weights, weights * (d_weights - tile.per_query(saved["mean"]))
 
 
-def _query_gradients(
-    plan: Plan,
-    refs: Operands,
-    is_seen: Array,
-    *,
-    d_out: Any,
-    log_sum_exp: Any,
-    mean: Any,
-    **grads: Any,
-) -> None:
+def _query_gradients(plan: Plan, refs: Operands, is_seen: Array, grads: Refs) -> None:
     @pl.when((pl.program_id(2) == 0) & (pl.program_id(3) == 0))
     def _start_head() -> None:
         for name in _TABLES:
@@ -76,7 +74,7 @@ def _query_gradients(
 
     def step(tile: Tile) -> None:
         rows, labels, dtype = tile.rows, tile.labels, refs.q.dtype
-        weights, d_logits = _recompute(plan, refs, tile, d_out, log_sum_exp, mean)
+        weights, d_logits = _recompute(plan, refs, tile, grads)
         grads["q_sum"][rows, :] += dot("qk,kd->qd", d_logits, refs.k[tile.columns, :])
         if refs.key_table is not None or refs.bias is not None:
             d_by_label = labels.pool(d_logits, dtype)
@@ -86,7 +84,8 @@ def _query_gradients(
         if refs.bias is not None:
             labels.add_to_bias(grads["bias"], d_by_label)
         if refs.value_table is not None:
-            labels.add_to_table(grads["value_table"], labels.pool(weights, dtype), d_out[rows, :])
+            mass = labels.pool(weights, dtype)
+            labels.add_to_table(grads["value_table"], mass, grads["d_out"][rows, :])
         if refs.slopes is not None:
             grads["slopes"][...] -= (d_logits * tile.distances()).sum()
 
@@ -95,27 +94,18 @@ def _query_gradients(
     )
 
 
-def _key_gradients(
-    plan: Plan,
-    refs: Operands,
-    is_seen: Array,
-    *,
-    d_out: Any,
-    log_sum_exp: Any,
-    mean: Any,
-    **grads: Any,
-) -> None:
+def _key_gradients(plan: Plan, refs: Operands, is_seen: Array, grads: Refs) -> None:
     def step(tile: Tile) -> None:
-        weights, d_logits = _recompute(plan, refs, tile, d_out, log_sum_exp, mean)
+        weights, d_logits = _recompute(plan, refs, tile, grads)
         grads["k_sum"][tile.columns, :] += dot("qk,qd->kd", d_logits, refs.q[tile.rows, :])
-        grads["v_sum"][tile.columns, :] += dot("qk,qd->kd", weights, d_out[tile.rows, :])
+        grads["v_sum"][tile.columns, :] += dot("qk,qd->kd", weights, grads["d_out"][tile.rows, :])
 
     _accumulate(
         grads, lambda: for_each_tile(plan, is_seen, pl.program_id(3), pl.program_id(2), step)
     )
 
 
-def _accumulate(grads: dict[str, Any], add_block: Any) -> None:
+def _accumulate(grads: Refs, add_block: Any) -> None:
     """Clears each float32 `<name>_sum` before the inner loop, and stores it as `<name>` after."""
     pairs = [(ref, grads[f"{name}_sum"]) for name, ref in grads.items() if f"{name}_sum" in grads]
 

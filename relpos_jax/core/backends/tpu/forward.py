@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from relpos_jax.core.backends.kernels import dot
 from relpos_jax.core.backends.tpu import grid
+from relpos_jax.core.backends.tpu.labels import dot
 from relpos_jax.core.backends.tpu.tiles import Operands, Plan, Tile, for_each_tile, logits
 
 
@@ -28,17 +28,9 @@ def forward(plan: Plan, operands: Operands) -> tuple[Array, Array]:
     return results["out"], results["log_sum_exp"]
 
 
-def _forward(
-    plan: Plan,
-    refs: Operands,
-    is_seen: Array,
-    *,
-    out: Any,
-    log_sum_exp: Any,
-    peak: Any,
-    total: Any,
-    mixed: Any,
-) -> None:
+def _forward(plan: Plan, refs: Operands, is_seen: Array, others: dict[str, Any]) -> None:
+    out, peak, total, mixed = (others[name] for name in ("out", "peak", "total", "mixed"))
+
     @grid.on_first_step
     def _start() -> None:
         # Finite, so that a hidden key's weight is exp(-inf) = 0 even before any key is seen.
@@ -66,4 +58,4 @@ def _forward(
     def _finish() -> None:
         divisor = jnp.where(total[...] == 0, 1, total[...])  # A query that saw no key gives zeros.
         out[...] = (mixed[...] / divisor).astype(out.dtype)
-        log_sum_exp[...] = (peak[...] + jnp.log(divisor)).T
+        others["log_sum_exp"][...] = (peak[...] + jnp.log(divisor)).T

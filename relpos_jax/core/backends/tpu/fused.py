@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from relpos_jax.core.backends import kernels
+from relpos_jax.core import meshes
+from relpos_jax.core.backends.table_terms import tables_of
 from relpos_jax.core.backends.tpu.backward import backward
 from relpos_jax.core.backends.tpu.forward import forward
 from relpos_jax.core.backends.tpu.grid import room_for_tables, table_bytes
@@ -36,12 +37,11 @@ def fused_attention(
     The queries are the last slots, and come already scaled; `table_q` defaults to `q`. `tile`
     divides `block`, and on a TPU is a multiple of 128.
     """
-    tables = kernels.tables_of(terms)
+    tables = tables_of(terms)
     assert tables.clip is not None
-    key_table, value_table, bias, slopes = tables.keys, tables.values, tables.bias, terms.slopes
     (left, right), q_length, k_length = tables.clip, q.shape[1], k.shape[1]
     block = block or _block_size(q_length, k_length, tile)
-    if key_table is None and value_table is None and bias is None:
+    if not jax.tree.leaves(tables):
         tile = block  # Nothing to look up, so nothing to gain from cutting a block.
     q_padded, k_padded = _round_up(q_length, block), _round_up(k_length, block)
     plan = Plan(
@@ -53,34 +53,30 @@ def fused_attention(
         first_query=k_padded - q_padded,
         visibility=visibility.with_segments(None, None),
     )
-    q_ids, kv_ids = kernels.segment_ids(visibility, q_length, k_length, block)
+    q_ids, kv_ids = visibility.q_segment_ids, visibility.kv_segment_ids
+    if kv_ids is None and k_padded > k_length:  # Padding needs ids, to hide it.
+        q_ids, kv_ids = (jnp.ones((1, n), jnp.int32) for n in (q_length, k_length))
 
     def tokens(x: Array) -> Array:
         # Padding goes in front: the last slots stay aligned, so the diagonal meets tile corners.
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, 0), (-x.shape[1] % block, 0), (0, 0)))
 
     def ids(x: Array) -> Array:
-        return tokens(x[..., None, None]).swapaxes(2, 3)
+        return tokens(x.astype(jnp.int32).reshape(len(x), -1, 1, 1)).swapaxes(2, 3)
 
-    def by_offset(table: Array) -> Array:
-        """[r, h, d] to [1, h, plan.width, d], repeating the end rows for the clipped offsets."""
-        before, after = plan.left + tile - left, plan.right + tile - 1 - right
-        kept = table[max(-before, 0) : len(table) - max(-after, 0)].astype(jnp.float32)
-        repeats = (
-            jnp.broadcast_to(row, (max(count, 0), *row.shape))
-            for row, count in ((kept[0], before), (kept[-1], after))
-        )
-        return jnp.concatenate([next(repeats), kept, next(repeats)]).swapaxes(0, 1)[None]
-
+    # As [1, h, plan.width, ...], with the end rows repeated for the clipped offsets.
+    rows = jax.tree.map(lambda x: x.astype(jnp.float32), tables)
+    rows = rows.reclip(plan.left + tile, plan.right + tile - 1)
+    rows = jax.tree.map(lambda x: x.swapaxes(0, 1)[None], rows)
     operands = Operands(
         q=tokens(q),
         k=tokens(k),
         v=tokens(v),
-        table_q=None if key_table is None else tokens(q if table_q is None else table_q),
-        key_table=None if key_table is None else by_offset(key_table),
-        value_table=None if value_table is None else by_offset(value_table),
-        bias=None if bias is None else by_offset(bias[:, :, None]).swapaxes(2, 3),
-        slopes=None if slopes is None else slopes.astype(jnp.float32)[None, :, None, None],
+        table_q=None if rows.keys is None else tokens(q if table_q is None else table_q),
+        key_table=rows.keys,
+        value_table=rows.values,
+        bias=None if rows.bias is None else rows.bias[:, :, None],
+        slopes=None if terms.slopes is None else jnp.float32(terms.slopes)[None, :, None, None],
         q_segments=None if q_ids is None else ids(q_ids),
         kv_segments=None if kv_ids is None else ids(kv_ids),
     )
@@ -97,7 +93,7 @@ def fused_attention(
 
         return _attend(plan, jax.tree.map(copies, local))
 
-    out, log_sum_exp = kernels.on_each_device(attend, operands)
+    out, log_sum_exp = meshes.on_each_device(attend, operands)
     real = slice(q_padded - q_length, None)
     return out[:, :, real].swapaxes(1, 2), jnp.maximum(log_sum_exp[:, :, 0, real], FLOOR)
 

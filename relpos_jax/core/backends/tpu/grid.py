@@ -43,7 +43,7 @@ def launch(
     scratch: dict[str, int],
     keys_outer: bool = False,
 ) -> dict[str, Array]:
-    """Calls `kernel(plan, operands, is_seen, **inputs, **outputs, **scratch)` on each block.
+    """Calls `kernel(plan, operands, is_seen, inputs | outputs | scratch)` on each block.
 
     Args:
       kernel: compiled on a TPU, and interpreted on a CPU. It gets references to the block, and
@@ -81,7 +81,7 @@ def launch(
     def body(extents: Any, refs: Operands, ins: dict, outs: dict, *accumulators: Any) -> None:
         start, stop = extent_of(pl.program_id(0), pl.program_id(2), extents)
         is_seen = (start <= pl.program_id(3)) & (pl.program_id(3) < stop)
-        kernel(plan, refs, is_seen, **ins, **outs, **dict(zip(scratch, accumulators, strict=True)))
+        kernel(plan, refs, is_seen, ins | outs | dict(zip(scratch, accumulators, strict=True)))
 
     shapes = {
         name: jax.ShapeDtypeStruct(

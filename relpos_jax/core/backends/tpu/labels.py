@@ -11,7 +11,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from relpos_jax.core.backends.kernels import dot
+
+def dot(spec: str, x: Array, y: Array) -> Array:
+    """An einsum of two matrices, multiplied in the dtype of `y` and summed in float32."""
+    left, right = spec.split("->")[0].split(",")
+    (shared,) = set(left) & set(right)
+    axes = ((left.index(shared),), (right.index(shared),)), ((), ())
+    precision = "highest" if y.dtype == jnp.float32 else "default"
+    return lax.dot_general(x.astype(y.dtype), y, axes, precision, jnp.float32)
 
 
 def _skew(x: Array) -> Array:

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from relpos_jax.core.backends.kernels import dot
-from relpos_jax.core.backends.tpu.labels import Band, Constant
+from relpos_jax.core.backends.tpu.labels import Band, Constant, dot
 from relpos_jax.core.visibility import Visibility
 
 
