@@ -30,7 +30,7 @@ class SchemeField(FieldReference):
     """`position.scheme`. It holds the notes of `accept`, which a copy of the config thus keeps."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:

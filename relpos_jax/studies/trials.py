@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -89,10 +90,11 @@ def _panel(axes: Axes, choice: Choice) -> None:
         lines[label({k: x for k, x in trial.settings.items() if k != across})].append(trial)
     for row, (others, line) in enumerate(lines.items()):
         xs, shade = [places[trial.settings[across]] for trial in line], drawing.colour(row)
-        axes.plot(xs, [trial.score for trial in line], "o-", ms=4, color=shade, label=others)
-        for x, trial in zip(xs, line, strict=True):
+        ys = np.array([trial.score for trial in line], float)  # None is a gap.
+        axes.plot(xs, ys, "o-", ms=4, color=shade, label=others)
+        for x, y, trial in zip(xs, ys, line, strict=True):
             if _is_chosen(trial, choice):
-                axes.plot([x], [trial.score], "k*", ms=11)
+                axes.plot(x, y, "k*", ms=11)
             elif trial.state == "diverged":  # At the worse end of the axis.
                 height = 0.96 - 0.05 * row if choice.best == "lowest" else 0.04 + 0.05 * row
                 axes.plot(x, height, "x", color=shade, transform=axes.get_xaxis_transform())

@@ -213,10 +213,10 @@ class _Planner:
                 )
             points[trial] = Point(settings, trial, runs)
         first, *others = (self.sweep.made_from[trial] for trial in points)
-        if any("valid" in provenance.differing(first, other) for other in others):
+        if any({"valid", "test"} & {*provenance.differing(first, other)} for other in others):
             raise InputError(
-                "Its trials differ in their validation data, so their scores would not compare. "
-                "Make a variant of each."
+                "Its trials differ in their validation or test data, so their scores would not "
+                "compare. Make a variant of each."
             )
         return list(points.values())
 

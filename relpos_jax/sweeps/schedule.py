@@ -1,6 +1,7 @@
 """The runs that sweeps need in one workdir. Final runs join them as their trials end."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from etils import epath
@@ -12,6 +13,8 @@ from relpos_jax.sweeps import changes, launch, tuning
 from relpos_jax.sweeps.launch import Job
 from relpos_jax.sweeps.plan import Sweep, Variant
 from relpos_jax.sweeps.slots import Slot
+
+logger = logging.getLogger(__name__)
 
 
 class Schedule:
@@ -97,6 +100,8 @@ class Schedule:
         found = []
         for sweep, variant in list(variants):
             if (settled := variant.settled(self.workdir)).runs:
+                chosen = {k: x for k, x in settled.overrides.items() if k not in variant.overrides}
+                logger.info("Chose %s for %s", tuning.label(chosen), self._title(sweep, variant))
                 self.undecided.remove((sweep, variant))
                 found.append(self._finals(sweep, settled))
         return self._add(_in_turn(found))

@@ -2,6 +2,7 @@
 
 import csv
 
+import numpy as np
 import pytest
 from etils import epath
 
@@ -64,8 +65,8 @@ def test_a_report_has_the_final_runs_and_the_trials_validation_scores(tmp_path, 
         assert expected in text
     assert "inside: the best" not in text
     arms = outcomes.groups(collection.find([workdir], None)[0], workdir)[""]
-    lines = [x for x in trials.figure(arms).axes[0].lines if x.get_label() == "data.carry=True"]
-    assert [list(map(list, x.get_data())) for x in lines] == [[[0.1, 0.2, 0.4], [1.1, 1.2, None]]]
+    [line] = [x for x in trials.figure(arms).axes[0].lines if x.get_label() == "data.carry=True"]
+    np.testing.assert_allclose(line.get_data(), [[0.1, 0.2, 0.4], [1.1, 1.2, np.nan]])
 
 
 @pytest.mark.parametrize(("others", "verdict"), [(0, "| higher |"), (2, "| 0.064 | no difference")])

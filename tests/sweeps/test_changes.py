@@ -118,6 +118,14 @@ def test_a_trial_that_diverged_on_other_data_has_not_lost_on_this():
         sweep()
 
 
+def test_trials_must_share_their_validation_data():
+    Path("other.txt").write_text("3")
+    tuned = '    add({}, name="tuned", tune={"data.valid": ["valid.txt", "other.txt"]})\n'
+    Path("mine.py").write_text(SWEEP + tuned)
+    with pytest.raises(InputError, match="trials differ in their validation"):
+        sweep("--dry_run")
+
+
 def test_a_changed_scheme_is_stated_by_both(capsys):
     Path("mine.py").write_text(SWEEP.replace("self.factor *", "self.factor +"))
     sweep()

@@ -1,5 +1,6 @@
 """`relpos tpu`, with stand-ins for gcloud, the VM's Python and the bucket."""
 
+import functools
 import itertools
 import json
 import runpy
@@ -115,6 +116,16 @@ def test_a_preempted_slice_is_replaced_a_failed_run_reported_and_the_slice_delet
     )
     [sweep] = plan.Sweep.stored(place.workdir)
     assert_first_run_arrived_as_text(place, sweep.variants[0].runs["0"])
+
+
+def test_a_tuned_sweep_rents_nothing(place, monkeypatch):
+    def define(add):
+        add({}, tune={"optimizer.learning_rate": [0.1, 0.2]})
+
+    monkeypatch.setattr(plan, "expand", functools.partial(plan.expand, define=define))
+    with pytest.raises(InputError, match="'base' has tune"):
+        place.launch()
+    assert not (place.folder / "calls").exists()
 
 
 def test_a_dropped_connection_neither_stops_a_run_nor_starts_it_again(place, capfd):

@@ -171,17 +171,17 @@ def test_unusable_workdirs_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("name", "losses", "steps"),
     [
-        # At steps 3, 6, 9 and 12, then for the last, best and average parameters.
-        ("last", [4, 1, 3, 2, 2, 2, 2], [12]),
-        ("best", [4, 1, 3, 2, 2, 1, 1.5], [6]),
-        ("average", [4, 1, 3, 2, 2, 1, 0.5], [8, 10, 12]),
+        # At steps 3, 6, 9 and 12, then for the average. Nothing is validated twice.
+        ("last", [4, 1, 3, 1, 2], [12]),
+        ("best", [4, 1, 3, 2, 1.5], [6]),
+        ("average", [4, 1, 3, 2, 0.5], [8, 10, 12]),
     ],
 )
 def test_validation_chooses_the_final_parameters(tmp_path, monkeypatch, name, losses, steps):
     scores = iter(losses)
     monkeypatch.setattr(toy.Toy, "validate", lambda *_: {"loss": next(scores)})
     run = train(configure(steps=12, eval_every=3, checkpoint_every=2, average_last=3), tmp_path)
-    valid_losses = dict(zip(["last", "best", "average"], losses[4:], strict=True))
+    valid_losses = {"last": losses[3], "best": losses[1], "average": losses[4]}
     assert run.results["selected"] == {"name": name, "steps": steps, "valid_losses": valid_losses}
     assert trees.saved_steps(tmp_path / "checkpoints") == [6, 8, 10, 12]
     with ocp.StandardCheckpointer() as plain:
