@@ -39,18 +39,19 @@ def test_the_bounds_admit_colabs_packages():
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 def test_the_wheel_adds_one_package_and_trains_outside_the_checkout(tmp_path):
     site = tmp_path / "site"
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, ROOT]
-    subprocess.run(install, check=True)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile"]
+    subprocess.run([*install, "--target", site, ROOT], check=True)
     assert {path.name for path in site.iterdir() if not path.suffix} == {"relpos_jax", "bin"}
     assert (site / "relpos_jax/py.typed").exists()
 
     def relpos(*words, stdin=""):
-        environment = os.environ | {"PYTHONPATH": str(site)}
+        environment = os.environ | {"PYTHONPATH": str(site), "JAX_NUM_CPU_DEVICES": "1"}
         options = {"cwd": tmp_path, "env": environment, "input": stdin, "text": True}
         return subprocess.check_output([site / "bin/relpos", *words], **options)
 
-    assert "BLEU" in relpos("train", "--config", "quickstart", "--config.train.steps=2")
-    assert relpos("translate", "--workdir", "runs/quickstart", stdin="jump\nrun\n").count("\n") == 2
+    less = "train.steps=2 model.num_layers=1 model.features=8 data.buckets=1 decode.length_extra=2"
+    flags = [f"--config.{setting}" for setting in less.split()]
+    assert "BLEU" in relpos("train", "--config", "quickstart", "--workdir", "run", *flags)
+    assert relpos("translate", "--workdir", "run", stdin="jump\nrun\n").count("\n") == 2

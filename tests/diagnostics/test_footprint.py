@@ -84,23 +84,25 @@ def test_a_step_that_does_not_fit_is_an_error_with_remedies():
 @pytest.mark.first
 @pytest.mark.optimised
 @pytest.mark.parametrize(
-    ("topology", "devices", "gib"),
+    ("topology", "devices", "gib", "layers"),
     [
-        pytest.param("v5e:2x2", "4 x TPU", 16, marks=pytest.mark.libtpu),
-        pytest.param("h100:8", "8 x NVIDIA H100", 60, marks=pytest.mark.gpu_compiler),
+        pytest.param("v5e:2x2", "4 x TPU", 16, 6, marks=pytest.mark.libtpu),
+        pytest.param("h100:8", "8 x NVIDIA H100", 60, 1, marks=pytest.mark.gpu_compiler),
     ],
 )
-def test_wmt_big_fits(monkeypatch, topology, devices, gib):
+def test_wmt_big_fits(monkeypatch, topology, devices, gib, layers):
+    """Each of its six layers takes half a minute to compile. An H100 has room for six steps of one
+    layer, which need more than one step of six, since each has its own embedding and logits."""
     if "TPU" in devices:
         monkeypatch.setenv("JAX_EXEC_TIME_OPTIMIZATION_EFFORT", "-1")  # See docs/tpu.md.
-    done = compile_for(topology, "--config=wmt_big")
+    done = compile_for(topology, "--config=wmt_big", f"--config.model.num_layers={layers}")
     assert done.returncode == 0, done.stderr
     assert devices in done.stdout
     kernel = "splash" if "TPU" in devices else "cudnn"
     assert f"Attention with shaw, causal, bfloat16, 256 x 256 tokens: {kernel}" in done.stdout
     count = int(done.stdout.split()[0].replace(",", ""))
-    matrices = 32_768 * 1024 + 6 * (12 + 16) * 1024**2
+    matrices = 32_768 * 1024 + layers * (12 + 16) * 1024**2
     assert matrices < count < 1.002 * matrices
     found = figures(done.stdout)
     assert found["parameters"] == pytest.approx(4 * count / 2**30, abs=0.01)
-    assert 3 * found["parameters"] < found["in all"] < gib
+    assert 3 * found["parameters"] < found["in all"] < gib * layers / 6

@@ -70,6 +70,8 @@ MODELS = {
 }
 # A whole command, with the lines that continue it.
 NEEDS_COMPILER = re.compile(r"(?m)^(?:.*\\\n)*.*--compile_for(?:.*\\\n)*.*\n")
+# It reads no file and none reads its report, so it does the same on every page that has it.
+CHECK = re.compile(r"(?m)^relpos check .*[^\\\n]\n")
 EARLIER = {
     # The page's launch is a dry run, so this fills the bucket for its report.
     "tpu.md": "relpos sweep --config sweeps/clipping --workdir gs://BUCKET/multi30k --shard 0/2\n"
@@ -159,13 +161,17 @@ def run(script, folder):
 
 
 def pages():
+    checks = set()
     for page in PAGES:
         blocks = commands(page.read_text(encoding="utf-8"))
         if compiling := "".join(filter(NEEDS_COMPILER.search, blocks)):
             needs = "gpu_compiler" if ".venv-gpu" in compiling else "libtpu"
             marks = getattr(pytest.mark, needs)
             yield pytest.param(compiling, marks=marks, id=f"{page.name}-{needs}")
-        if script := NEEDS_COMPILER.sub("", "".join(blocks)):
+        script = NEEDS_COMPILER.sub("", "".join(blocks))
+        script = CHECK.sub(lambda line: "" if line[0] in checks else line[0], script)
+        checks.update(CHECK.findall(script))
+        if script:
             yield pytest.param(EARLIER.get(page.name, "") + script, id=str(page.relative_to(ROOT)))
 
 

@@ -22,14 +22,18 @@ def test_the_reference_is_that_of_todays_docstrings():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.first
-@pytest.mark.optimised
 def test_the_tutorial_runs_and_draws_its_pictures(tmp_path, monkeypatch):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     stored = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
-    fresh = nbclient.execute(copy.deepcopy(stored), cwd=str(tmp_path))
+    fresh, steps = copy.deepcopy(stored), '"train.steps": 1500'
+    # The notebook asserts nothing of its sweep's scores, so those runs need not learn.
+    (sweep,) = (cell for cell in fresh.cells if steps in cell.source)
+    less = '"train.steps": 2, "optimizer.warmup_steps": 1, "data.train_examples": 100'
+    less += ', "data.valid_examples": 30, "data.test_examples": 30, "model.num_layers": 1'
+    sweep.source = sweep.source.replace(steps, less)
+    fresh = nbclient.execute(fresh, cwd=str(tmp_path))
     for notebook in (stored, fresh):
         outputs = [x for cell in notebook.cells for x in cell.get("outputs", [])]
         assert sum("image/png" in x.get("data", {}) for x in outputs) == 3
