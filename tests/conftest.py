@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tests.accelerator", "tests.compiling"]
+pytest_plugins = ["tests.accelerator", "tests.compiling", "tests.tracing"]
 
 ROOT = Path(__file__).parent.parent
 STARTUP = ROOT / "tests/startup"
