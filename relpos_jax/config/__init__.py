@@ -134,8 +134,8 @@ def load(
         with code.trusting(trust_code):
             versioned.read(file, lambda record: code.load(record, with_data=True))
         config = versioned.read(file, of_record)
-    else:
-        config = _of_script(file)
+    elif (config := of_script(file)) is None:
+        raise InputError(f"{file} must define get_config(), which returns a ConfigDict.")
     override(config.lock(), overrides or {})
     fields.accept(config, fields.read_by(config))
     return config
@@ -159,12 +159,15 @@ def of_record(record: Mapping[str, Any]) -> ConfigDict:
     return config
 
 
-def _of_script(file: Path) -> ConfigDict:
+def of_script(file: Path) -> ConfigDict | None:
+    """Runs a Python file, and returns its config if it defines `get_config`."""
     if not (is_bundled := file.resolve() in bundled.files("configs").values()):
         neighbours.offer(file.resolve().parent)
     try:
         definitions = runpy.run_path(str(file))
-        config = definitions["get_config"]() if "get_config" in definitions else None
+        if "get_config" not in definitions:
+            return None
+        config = definitions["get_config"]()
     except ModuleNotFoundError as error:
         raise InputError(f"{file}: {error}. Install it, or put it beside that file.") from error
     except SyntaxError as error:
@@ -176,7 +179,7 @@ def _of_script(file: Path) -> ConfigDict:
         line = [frame.lineno for frame in frames if frame.filename == str(file)][-1]
         raise InputError(f"{file}, line {line}: {str(error.args[0]).strip()}") from error
     if not isinstance(config, ConfigDict):
-        raise InputError(f"{file} must define get_config(), which returns a ConfigDict.")
+        raise InputError(f"get_config() in {file} must return a ConfigDict.")
     # These two kinds of file may hold options for the schemes that a flag or a variant chooses.
     has_choices = is_bundled or "sweep" in definitions
     fields.accept(config, flatten(config.to_dict()) if has_choices else fields.read_by(config))

@@ -28,7 +28,7 @@ _ADDED_SINCE: Values = {
 _RUNNING_TEXT: Values = {
     "data": {"text_column": "", "by_line": True, "held_out_bytes": 0, "tokenizer": ""}
     | {"attend_across": True},
-    "evaluation": {"stretch_length": 0, "stretches": 64},
+    "evaluation": {"stretch_length": 0, "valid_stretch_length": 0, "stretches": 64},
 }
 # Release 1 lacked these too, and release 2 had None for them.
 _MODEL_FLAGS: Values = {"biases": True, "gated_mlp": False, "rms_norm": False, "tied": True}
@@ -80,6 +80,8 @@ def _config(record: Values, data: Values) -> Values:
     record = _filled(record, {"vocabulary_sha256": {}, "scores": []})
     if "segment_length" in record.get("data", {}):
         record = _filled(record, _RUNNING_TEXT)
+    if "train_length" in record.get("data", {}) and "problem" in record["data"]:
+        record = _filled(record, {"data": {"valid_length": 0}})
     if "fade_steps" in record.get("pretrained", {}):
         record = _filled(record, {"pretrained": {"drop": ""}})
         if "rope" not in re.findall(r"\w+", record["position"]["scheme"]):  # Its options were idle.

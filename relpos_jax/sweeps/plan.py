@@ -256,7 +256,7 @@ def _check_distinct(variant: Variant, others: Sequence[Variant]) -> None:
 
 def _rehearse(config: ConfigDict) -> provenance.MadeFrom:
     """Reads the data and traces the model, as a run does before its first step."""
-    with _quiet_task(config) as task:
+    with quiet_task(config) as task:
         warm_start.borrow_vocabulary(task)
         task.prepare()
         shapes = jax.eval_shape(task.init, jax.random.key(0))
@@ -267,7 +267,7 @@ def _rehearse(config: ConfigDict) -> provenance.MadeFrom:
 
 
 def _traces_without_data(config: ConfigDict) -> bool:
-    with _quiet_task(config) as task:
+    with quiet_task(config) as task:
         if task.sketch() is None:
             return False
         jax.eval_shape(task.init, jax.random.key(0))
@@ -275,7 +275,7 @@ def _traces_without_data(config: ConfigDict) -> bool:
 
 
 @contextlib.contextmanager
-def _quiet_task(config: ConfigDict) -> Iterator[Task]:
+def quiet_task(config: ConfigDict) -> Iterator[Task]:
     log = logging.getLogger("relpos_jax")
     level = log.level
     log.setLevel(logging.WARNING)

@@ -26,7 +26,8 @@ class Slot:
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def of_this_machine(jobs: int) -> list[Slot]:
+def of_this_machine(jobs: int | None) -> list[Slot]:
+    """With None, there is a job for each core, or on an accelerator for each chip."""
     if jobs == 1:
         return [Slot()]
     # Asked in another process, since this one would keep the chips.
@@ -35,6 +36,7 @@ def of_this_machine(jobs: int) -> list[Slot]:
         raise RunError(f"JAX cannot list this machine's devices:\n{answer.stderr}")
     platform, chips = answer.stdout.split()[-2:]
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    jobs = jobs or (len(cores) or 1 if platform == "cpu" else int(chips))
     return share_out(jobs, cores, platform, int(chips))
 
 

@@ -32,6 +32,8 @@ FROM_SCRATCH = {
 def stand_ins(folder):
     """Writes a file in place of each bundled config. `--config` prefers it to the bundled name."""
     for name in bundled.files("configs"):
+        if name.startswith("arena/"):  # Its standings are of the real ones.
+            continue
         for file in (folder / name, folder / "configs" / f"{name}.py"):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(

@@ -42,6 +42,7 @@ relpos() {
     case "$*" in
         benchmark*) set -- "$@" --suites attention --shapes 1x8x1x4 --schemes shaw \
             --rounds 1 --seconds 0 ;;
+        arena*) set -- "$@" --events selective_copy --dry_run ;;
         check*) set -- "$@" --implementations dense ;;
         phase_shift*roberta*) set -- "$@" --shifts 100 ;;
     esac
@@ -114,6 +115,8 @@ def template(data_dir, tmp_path_factory):
     for part in ("book", "sentences"):
         lines = text.read_lines(folder / f"{part}.txt")
         pq.write_table(pa.table({"text": lines}), folder / f"shards/{part}.parquet")
+    example = FENCE.search((ROOT / "docs/own_scheme.md").read_text())["code"]
+    (folder / "mine.py").write_text(example.partition("rp.testing")[0])
     (folder / "tests").symlink_to(ROOT / "tests")  # for the shell to expand patterns in
     shutil.copytree(ROOT / "docs", folder / "docs")
     (folder / ".venv/bin").mkdir(parents=True)

@@ -142,13 +142,14 @@ class UntilFirstError(Greedy):
 def decoders(model: models.Decoder, data: Prepared, config: ConfigDict) -> list[Greedy]:
     """Chosen lengths lie far apart, so each gets a shape of its own. The others share one."""
     shared = {name: split for name, split in data.splits.items() if name != "train"}
+    longer = [{x: shared.pop(x)} for x in [problems.VALID_UNSEEN] if x in shared]
     chosen = config.data.test_lengths
     apart = {x: shared.pop(x) for x in list(shared) if chosen and x not in problems.AT_SEEN_LENGTHS}
     groups = [shared, *({name: x.at(length) for name, x in apart.items()} for length in chosen)]
     kind = AtGivenPositions if data.has_positions else Greedy
     if config.evaluation.stop_at_error:
         kind = UntilFirstError
-    return [kind(model, data.words, splits, config) for splits in groups]
+    return [kind(model, data.words, splits, config) for splits in groups + longer]
 
 
 def _likeliest(logits: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """What the model wrote for each example, as a run's folder stores it, and its scores."""
 
+import collections
 import itertools
 import json
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from etils import epath
 
 from relpos_jax.storage import atomic, versioned
+from relpos_jax.tasks.algorithmic.examples import ANSWER
 
 _REBUILD = "To rebuild it, delete the run's results.json and train again."
 
@@ -43,6 +45,12 @@ def had_positions(folder: epath.Path) -> bool:
 
 def accuracy(outputs: Sequence[Output]) -> float:
     return sum(output.correct for output in outputs) / len(outputs)
+
+
+def of_commonest(outputs: Sequence[Output]) -> float:
+    """Returns the share of the examples that have the commonest answer."""
+    answers = collections.Counter(x.target.rpartition(ANSWER)[2] for x in outputs)
+    return max(answers.values()) / len(outputs)
 
 
 def accuracy_by_length(outputs: Sequence[Output]) -> dict[str, float]:

@@ -75,7 +75,7 @@ class Prepared:
         """Leaves the scratchpad and the positions out, so that runs without them compare too."""
         digest = hashlib.sha256()
         for name, split in self.splits.items():
-            if name not in ("train", "valid"):
+            if name not in problems.NOT_TESTS:
                 bare = [_SCRATCHPAD.sub(examples.SEPARATOR, line) for line in split.lines]
                 digest.update(repr(bare).encode())
         return digest.hexdigest()

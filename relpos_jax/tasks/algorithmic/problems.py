@@ -8,7 +8,7 @@ from typing import Any
 from relpos_jax.data import scan
 from relpos_jax.errors import InputError
 from relpos_jax.runs import code
-from relpos_jax.tasks.algorithmic import arithmetic, coupled, pcfg, sequences
+from relpos_jax.tasks.algorithmic import arithmetic, coupled, distractors, pcfg, sequences
 from relpos_jax.tasks.algorithmic.examples import Example, PositionedExample
 
 Generator = Callable[[Random, int], Example | PositionedExample]
@@ -34,6 +34,10 @@ GENERATORS: dict[str, Generator] = {
         arithmetic.parity,
         arithmetic.lego,
         pcfg.pcfg,
+        distractors.flip_flop,
+        distractors.selective_copy,
+        distractors.counting,
+        distractors.recall,
         coupled.coupled_copy,
         coupled.coupled_reverse,
         coupled.coupled_addition,
@@ -44,11 +48,14 @@ GENERATORS: dict[str, Generator] = {
 }
 
 AT_SEEN_LENGTHS = ("train", "valid", "seen")
+VALID_UNSEEN = "valid_unseen"
+NOT_TESTS = ("train", "valid", VALID_UNSEEN)
 
 
 def splits(data: Any) -> dict[str, str]:
-    """Returns each split's problem, given the config's `data`. From "seen" on, all are tests."""
-    return dict.fromkeys((*AT_SEEN_LENGTHS, "unseen"), data.problem) | extra_tests(data)
+    """Returns each split's problem, given the config's `data`."""
+    own = [*AT_SEEN_LENGTHS, "unseen"] + [VALID_UNSEEN] * bool(data.valid_length)
+    return dict.fromkeys(own, data.problem) | extra_tests(data)
 
 
 def extra_tests(data: Any) -> dict[str, str]:
@@ -75,6 +82,8 @@ def draw(data: Any, split: str) -> Drawn:
         return itertools.chain(at(seen, split, data.train_examples), *others)
     if split in AT_SEEN_LENGTHS:
         return at(seen, split, data.valid_examples if split == "valid" else data.test_examples)
+    if split == VALID_UNSEEN:
+        return at(range(data.valid_length, data.valid_length + 1), split, data.valid_examples)
     if not data.test_lengths:
         return at(range(data.train_length + 1, data.test_length + 1), "unseen", data.test_examples)
     # A length has the same examples whichever others are chosen with it.

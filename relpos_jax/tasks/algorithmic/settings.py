@@ -15,6 +15,7 @@ SECTIONS: dict[str, dict[str, Any]] = {
         "scratchpad": "",
         "min_length": 1,
         "train_length": 20,
+        "valid_length": 0,
         "test_length": 40,
         "test_lengths": (),
         "extra_train": "",
@@ -41,6 +42,9 @@ def defaults() -> ConfigDict:
             scratchpad.
         data.min_length, data.train_length: The shortest and the longest examples of training and
             validation. These are the seen lengths.
+        data.valid_length: An unseen length for further validation examples, by which a sweep may
+            choose settings. It must be under the test's lengths, or their longest if they are a
+            range. No checkpoint is chosen by it. 0 is none.
         data.test_length: The unseen lengths go from `train_length` + 1 up to this.
         data.test_lengths: Chosen unseen lengths, such as `100,1000`, in place of that range. Set
             `data.test_length` to 0 with it.
@@ -110,3 +114,11 @@ def _check_unseen_lengths(data: ConfigDict) -> None:
         checks.integer("A length in data.test_lengths", length, data.train_length + 1)
     if list(data.test_lengths) != sorted(set(data.test_lengths)):
         raise InputError(f"data.test_lengths is {data.test_lengths}; give each once, in order.")
+    tested = min(data.test_lengths, default=data.test_length)
+    if data.valid_length and not data.train_length < data.valid_length < tested:
+        raise InputError(
+            f"data.valid_length is {data.valid_length}; give one above data.train_length, "
+            f"{data.train_length}, and under the test's {tested}, or 0 for none."
+        )
+    if data.valid_length and data.problem == "scan":
+        raise InputError("SCAN's long commands are all in the test. Set data.valid_length to 0.")

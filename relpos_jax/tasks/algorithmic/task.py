@@ -30,6 +30,8 @@ class Algorithmic(Task):
     Results:
         seen_accuracy, unseen_accuracy, valid_accuracy: Exact match of the answer. Choose settings
             by the last.
+        valid_unseen_accuracy: The same at `data.valid_length`, if that is set.
+        baseline_accuracy: The most that one and the same answer could score at the unseen lengths.
         accuracy_by_length, examples_by_length: Of the test examples, seen and unseen.
         extra_tests: The accuracy by length of each problem in `data.extra_tests`. It does not count
             in the entries above.
@@ -41,6 +43,7 @@ class Algorithmic(Task):
     _sections = settings.SECTIONS
     vocabulary_files = (preparation.VOCABULARY_FILE,)
     scoring_fields = (
+        "data.valid_length",
         "data.test_length",
         "data.test_lengths",
         "data.extra_tests",
@@ -113,8 +116,10 @@ class Algorithmic(Task):
             problem: outputs.accuracy_by_length(written[split])
             for split, problem in problems.extra_tests(self.config.data).items()
         }
+        scored = [x for x in ("valid", problems.VALID_UNSEEN, "seen", "unseen") if x in written]
         return {
-            **{f"{x}_accuracy": outputs.accuracy(written[x]) for x in ("valid", "seen", "unseen")},
+            **{f"{x}_accuracy": outputs.accuracy(written[x]) for x in scored},
+            "baseline_accuracy": outputs.of_commonest(written["unseen"]),
             "accuracy_by_length": outputs.accuracy_by_length(tested),
             "examples_by_length": dict(collections.Counter(str(x.length) for x in tested)),
             **({"extra_tests": extras} if extras else {}),

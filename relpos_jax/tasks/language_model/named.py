@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from relpos_jax.data import documents, downloads, text
 from relpos_jax.data.corpora import SPLITS
@@ -17,6 +18,7 @@ BY_LINE = ("ptb", "wikitext2_excerpt")
 _SILENCE = 128
 # By Project Gutenberg's numbers. No author is in two parts.
 _BOOKS = {"valid": (84, 215, 219, 974), "test": (120, 208, 209, 345, 711, 2166)}
+_EXCERPT_LINES = 400
 _JOINS = {
     r" @(.)@ ": r"\1",
     r" ([.,;:!?%)\]]|'s\b|n't\b)": r"\1",
@@ -55,14 +57,24 @@ def paragraphs(lines: Iterable[str]) -> list[str]:
     return kept.split("\n")
 
 
-def _books() -> Files:
-    """48 whole novels of LitBank (Bamman, Popat and Shen 2019)."""
+def _books(excerpt: bool = False) -> Files:
+    """48 whole novels of LitBank (Bamman, Popat and Shen 2019).
+
+    With `excerpt`, a novel that is held out has only its middle lines, so that scoring is quick.
+    """
+
+    def read(path: Path, cut: bool) -> list[str]:
+        lines = list(text.read_lines(path))
+        middle = slice((len(lines) - _EXCERPT_LINES) // 2, (len(lines) + _EXCERPT_LINES) // 2)
+        return ["\n".join(lines[middle] if cut else lines)]
+
     names = list(DATA_SETS["books"].sha256)
     found: Files = {split: [] for split in SPLITS}
     for name, path in zip(names, downloads.locate("books", names), strict=True):
         number = int(name.partition("_")[0])
         split = next((x for x, numbers in _BOOKS.items() if number in numbers), "train")
-        found[split].append(_derived([path], "", lambda x=path: ["\n".join(text.read_lines(x))]))  # type: ignore[misc]
+        cut = excerpt and split != "train"
+        found[split].append(_derived([path], "middle" * cut, functools.partial(read, path, cut)))
     return found
 
 
@@ -84,4 +96,10 @@ def _derived(paths: Iterable[object], how: str, rows: Callable[[], Iterable]) ->
     )
 
 
-CORPORA = {"ptb": _ptb, "wikitext2_excerpt": _wikitext, "books": _books, "jsb": _chorales}
+CORPORA: dict[str, Callable[[], Files]] = {
+    "ptb": _ptb,
+    "wikitext2_excerpt": _wikitext,
+    "books": _books,
+    "books_excerpt": functools.partial(_books, excerpt=True),
+    "jsb": _chorales,
+}

@@ -21,6 +21,7 @@ _LEAST = {
     "data.held_out_bytes": 0,
     "evaluation.rows": 1,
     "evaluation.stretch_length": 0,
+    "evaluation.valid_stretch_length": 0,
     "evaluation.stretches": 1,
 }
 
@@ -38,7 +39,13 @@ SECTIONS: dict[str, dict[str, Any]] = {
         "memory_length": 64,
         "attend_across": True,
     },
-    "evaluation": {"contexts": (1, 2, 4, 8), "rows": 8, "stretch_length": 0, "stretches": 64},
+    "evaluation": {
+        "contexts": (1, 2, 4, 8),
+        "rows": 8,
+        "stretch_length": 0,
+        "valid_stretch_length": 0,
+        "stretches": 64,
+    },
     "pretrained": pretrained.default_options(),
 }
 
@@ -48,6 +55,7 @@ def defaults() -> ConfigDict:
 
     Fields:
         data.corpus: `files` for your own, or `books`, `jsb`, `ptb` or `wikitext2_excerpt`.
+            `books_excerpt` is `books` with only the middle 400 lines of each held-out novel.
         data.train, data.valid, data.test: Each a file, a folder or a glob, of text, JSON Lines,
             Parquet or `.npy`. It may begin with `hf://datasets/` or `gs://`. With `data.train`
             alone, the other two are held out of it.
@@ -71,6 +79,8 @@ def defaults() -> ConfigDict:
             scored side by side. Each starts with an empty memory, so 1 gives one unbroken stream.
         evaluation.stretch_length: The loss by position is measured over this many tokens of single
             documents. 0 leaves it out.
+        evaluation.valid_stretch_length: Another length for the validation data, so that a sweep can
+            choose settings at a milder one than the test's. 0 is the same.
         evaluation.stretches: The most stretches that it is measured on, spread over the documents.
     """
     return configs.for_task("language_model", SECTIONS)
@@ -98,6 +108,12 @@ def check(config: ConfigDict) -> None:
             raise InputError(
                 f"{name} is {config[name]!r}, but {reason}. Leave it at {usual[name]!r}."
             )
+
+
+def stretch_length(config: ConfigDict, split: str) -> int:
+    """Returns that of "valid" or "test", which is 0 if the split has no stretches."""
+    options = config.evaluation
+    return (split == "valid" and options.valid_stretch_length) or options.stretch_length
 
 
 def check_files(data: ConfigDict) -> None:

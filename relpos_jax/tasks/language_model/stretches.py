@@ -18,10 +18,14 @@ Scorer = Callable[[int], Callable[[Batch], np.ndarray]]
 
 
 def by_position(
-    documents: Ragged, options: ConfigDict, trained: Context, can_read_whole: bool, scorer: Scorer
+    documents: Ragged,
+    length: int,
+    options: ConfigDict,
+    trained: Context,
+    can_read_whole: bool,
+    scorer: Scorer,
 ) -> dict[str, Any] | None:
     """Returns the mean loss in each bin of positions, or None if no document is long enough."""
-    length = options.stretch_length
     firsts = zip(documents.starts, documents.lengths // length, strict=True)
     starts = np.concatenate([start + length * np.arange(count) for start, count in firsts])
     if not (count := min(options.stretches, len(starts))):
@@ -42,6 +46,13 @@ def by_position(
         "whole": means(Context(length, 0), length) if can_read_whole else None,
         "sliding": means(trained, stride),
     }
+
+
+def perplexity(found: dict[str, Any] | None, way: str) -> float | None:
+    """Returns that of all the stretches' tokens, when read "whole" or "sliding"."""
+    if not (found and found[way]):
+        return None
+    return float(np.exp(np.average(found[way], weights=np.diff(found["ends"], prepend=0))))
 
 
 def summary(found: dict[str, Any] | None) -> str:

@@ -42,6 +42,7 @@ class LanguageModel(Task):
             vocabularies. There is none if a token was unknown, or the corpus has no text.
         by_position: In `stretches` of single documents, the mean loss of the tokens up to each of
             the positions `ends`: when read `whole`, and through a `sliding` context.
+        whole_perplexity, sliding_perplexity: Of all the tokens of those stretches.
         tokens, unknown_tokens, words, bytes: The tokens scored, those of them that are unknown,
             the words plus line ends, and the bytes in UTF-8, with one for each document's end.
         valid_...: The same on the validation data. Choose settings by these.
@@ -127,7 +128,7 @@ class LanguageModel(Task):
 
     def _longest(self, split: str) -> int:
         read = [self._context] if split == "train" else self._possible(self._scheme)
-        whole = Context(self.config.evaluation.stretch_length, 0)
+        whole = Context(settings.stretch_length(self.config, split), 0)
         read += [whole] if split != "train" and not contexts.obstacle(self._scheme, whole) else []
         # Absolute positions restart in each segment.
         return max(x.segment if self._scheme.length_limit else sum(x) for x in read)
@@ -185,8 +186,10 @@ class LanguageModel(Task):
             }
             results[f"{prefix}perplexity"] = _perplexity(losses[self._context])
             results[f"{prefix}bits_per_byte"] = self._bits_per_byte(losses[self._context], prefix)
-            if self.config.evaluation.stretch_length:
-                results[f"{prefix}by_position"] = self._by_position(params, parallel, split)
+            if settings.stretch_length(self.config, split):
+                results[f"{prefix}by_position"] = found = self._by_position(params, parallel, split)
+                for way in ("whole", "sliding"):
+                    results[f"{prefix}{way}_perplexity"] = stretches.perplexity(found, way)
             for name, context in named.items():
                 score = _perplexity(losses[context]) if context in losses else None
                 results[f"{prefix}perplexity_{name}"] = score
@@ -293,8 +296,8 @@ class LanguageModel(Task):
         return float(losses.sum(dtype=float)) / math.log(2) / size if size and not unknown else None
 
     def _by_position(self, params: Params, parallel: Parallel, split: str) -> dict[str, Any] | None:
-        options = self.config.evaluation
-        obstacle = contexts.obstacle(self.model.arch.position, Context(options.stretch_length, 0))
+        options, length = self.config.evaluation, settings.stretch_length(self.config, split)
+        obstacle = contexts.obstacle(self.model.arch.position, Context(length, 0))
 
         def scorer(memory: int) -> Callable[[Batch], np.ndarray]:
             return functools.partial(parallel(self._scorers(memory)), params)
@@ -305,7 +308,9 @@ class LanguageModel(Task):
             lengths = np.diff(ends, prepend=0)
             lengths -= ~self._is_scored(documents.values[ends - lengths])
             documents = Ragged(documents.values, ends - lengths, lengths)
-        return stretches.by_position(documents, options, self._context, not obstacle, scorer)
+        return stretches.by_position(
+            documents, length, options, self._context, not obstacle, scorer
+        )
 
     def _token_losses(
         self, params: Params, parallel: Parallel, split: str, context: Context

@@ -81,6 +81,13 @@ def solve_pcfg(expression):
     return " ".join(result)
 
 
+def count(body):
+    value = 0
+    for step in body.split():
+        value = {"reset": 0, "+1": value + 1, "pass": value}[step]
+    return str(value)
+
+
 def items(body):
     return len(body.split())
 
@@ -106,6 +113,10 @@ SOLVERS = {
     "summation": (lambda b: str(value(b))[-1], parts("+")),
     "parity": (lambda b: ["yes", "no"][b.count("1") % 2], items),
     "lego": (lambda b: f"{lego_values(b)[b[-1]]:+}", lambda b: len(lego_values(b))),
+    "flip_flop": (lambda b: re.findall(r"write (.)", b)[-1], lambda b: b.count("ignore")),
+    "selective_copy": (lambda b: " ".join(re.findall(r"s\d+", b)), lambda b: b.count("_")),
+    "counting": (count, lambda b: b.count("pass")),
+    "recall": (lambda b: " ".join(sorted(re.findall(r"[a-f] \d", b))), lambda b: b.count("s")),
     "pcfg": (solve_pcfg, lambda b: len(re.findall("[a-z_]+", b))),
 }
 
@@ -169,6 +180,17 @@ def test_splits_are_even_over_their_lengths_and_follow_the_seed():
     assert lengths == {"train": seen * 3, "valid": seen * 2, "seen": seen * 2, "unseen": [7, 8] * 3}
     assert len({example for split in SPLITS for example in draw(split)}) == 27
     assert draw("seen") == draw("seen", train_examples=99) != draw("seen", seed=1)
+
+
+def test_longer_validation_examples_leave_the_other_splits_alone():
+    sizes = {"train_length": 4, "test_length": 9, "valid_examples": 5, "train_examples": 9}
+    plain, longer = data(**sizes), data(valid_length=6, **sizes)
+    drawn = list(problems.draw(longer, "valid_unseen"))
+    assert [n for n, _ in drawn] == [6] * 5 and not set(drawn) & set(
+        problems.draw(longer, "unseen")
+    )
+    for split in SPLITS:
+        assert list(problems.draw(plain, split)) == list(problems.draw(longer, split))
 
 
 def test_addition_is_even_over_the_sizes_of_its_operands():

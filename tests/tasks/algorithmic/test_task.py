@@ -71,6 +71,8 @@ def untyped(rng, length):
         ({"data.scratchpad": "v"}, "no steps with those parts"),
         ({"data.scratchpad": "oc"}, "icovr in that order"),
         ({"data.test_length": 3}, "data.test_length is 3"),
+        ({"data.valid_length": 3}, "above data.train_length, 3, and under the test's"),
+        ({"data.valid_length": 40}, "above data.train_length, 3, and under the test's"),
         ({"data.test_examples": 2}, "data.test_examples is 2"),
         ({"data.vocab_size": 5}, "has 7 tokens"),
         ({"position.scheme": "graph"}, "needs edges"),

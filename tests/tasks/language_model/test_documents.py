@@ -137,6 +137,12 @@ def test_the_named_corpora_have_their_published_parts(data_dir, tmp_path):
     books = preparation.read(configs.load("pretrain").data, ["train", "valid", "test"])
     sizes = [(len(x.spans), round(x.size / 1e6, 1)) for x in books.values()]
     assert sizes == [(38, pytest.approx(27, abs=0.4)), (4, 1.3), (6, 2.6)]
+    short = preparation.read(configs.load("arena/novels").data, ["train", "valid", "test"])
+    assert short["train"].size == books["train"].size
+    assert [(len(short[x].spans), round(short[x].size, -4)) for x in ("valid", "test")] == [
+        (4, 90_000),
+        (6, 130_000),
+    ]
 
 
 def literal(task, params, seen):
@@ -160,7 +166,7 @@ def test_without_attention_across_documents_each_is_read_as_if_alone(tmp_path):
 
 
 def test_bits_per_byte_and_the_loss_by_position_are_the_literal_ones(tmp_path):
-    task = prepared(tmp_path)
+    task = prepared(tmp_path, **{"evaluation.valid_stretch_length": 6})
     params = random_like(jax.eval_shape(task.init, jax.random.key(0)))
     results, documents = task.test(params, RowParallel(jax.devices()[:1])), ids_of(task, "test")
     size = sum(len(task.tokenizer.decode(x[:-1]).encode()) + 1 for x in documents)
@@ -176,6 +182,8 @@ def test_bits_per_byte_and_the_loss_by_position_are_the_literal_ones(tmp_path):
         seen = [x[first : t + 2] for x in chosen for t, first in enumerate(firsts)]
         means = np.reshape(literal(task, params, seen), (3, 9)).mean(0)
         assert results["by_position"][way] == pytest.approx([means[:2].mean(), *means[2:]], 1e-4)
+        assert results[f"{way}_perplexity"] == pytest.approx(math.exp(means.mean()), 1e-4)
+    assert results["valid_by_position"]["ends"] == list(range(1, 7))
     summary = task.summary(results | {"vocab_size": 270})
     assert f"{results['bits_per_byte']:.4f}" in summary and f"{means[-1]:.3f}" in summary
 

@@ -1,0 +1,1 @@
+"""A comparison of position schemes in which each is tuned alike."""

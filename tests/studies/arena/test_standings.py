@@ -1,0 +1,76 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from relpos_jax.studies.arena import entrants, events, page
+from relpos_jax.studies.arena.standings import Standings
+
+
+def standings(event, **scores):
+    """Each scheme has its seeds' scores, both as trained and on longer inputs."""
+    fixed = {"spelled": "x", "rate": 0.01, "baseline": 0.25, "edge": ""}
+    return Standings(
+        [
+            {"scheme": name, "event": event, "seed": seed, "as_trained": x, "longer": x, **fixed}
+            for name, of_seeds in scores.items()
+            for seed, x in enumerate(of_seeds)
+        ]
+    )
+
+
+def test_the_mean_rank_is_over_events_and_its_interval_over_seeds():
+    rng = np.random.default_rng(0)
+    right, perplexity = rng.integers(0, 5, (4, 3)) / 4, 2.0 + rng.integers(0, 5, (4, 3))
+    both = standings("recall", **dict(zip("abcd", right, strict=True)))
+    both += standings("novels", **dict(zip("abcd", perplexity, strict=True)))
+    expected = (stats.rankdata(-right, axis=0) + stats.rankdata(perplexity, axis=0)) / 2
+    found = both.mean_ranks()
+    assert list(found) == ["abcd"[i] for i in np.argsort(expected.mean(1), kind="stable")]
+    for name, ranks in zip("abcd", expected, strict=True):
+        assert found[name].mean == pytest.approx(ranks.mean())
+        assert found[name].margin == pytest.approx(4.3027 * stats.sem(ranks), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("event", "scores"), [("recall", (1, 0.98, 0.955)), ("novels", (20, 20.09, 20.3))]
+)
+def test_near_scores_tie_and_a_diverged_run_is_last(event, scores):
+    table = standings(event, **{name: [x] * 3 for name, x in zip("abc", scores, strict=True)})
+    ranks = (table + standings(event, d=[math.nan] * 3)).mean_ranks()
+    assert {name: x.mean for name, x in ranks.items()} == {"a": 1.5, "b": 1.5, "c": 3, "d": 4}
+
+
+@pytest.mark.parametrize(
+    ("again", "verdict"),
+    [(20.3, "agrees with its"), (20.9, r"no longer agrees"), (math.nan, "no longer agrees")],
+)
+def test_the_page_places_the_newcomer_and_judges_the_control(tmp_path, again, verdict):
+    table = standings("novels", alibi=[20, 20.1, 20.2], mine=[19, 19, 19], lost=[9, 30, math.nan])
+    control, event = standings("novels", alibi=[again] * 3), events.Event("novels")
+    top = page.write(table, control, [event], "mine", tmp_path)
+    assert "`mine` takes place 1 of 3" in top and verdict in top
+    text = (tmp_path / "report.md").read_text()
+    assert "20.10 ± 0.25" in text and "1 of 3 diverged" in text and "very small" in text
+    np.testing.assert_equal(vars(Standings.stored(tmp_path)), vars(table))
+
+
+@pytest.mark.parametrize("name", Standings.stored().events)
+def test_the_stored_standings_are_whole_fair_and_of_today_s_events(name, request):
+    event, stored = events.Event(name), Standings.stored().only([name])
+    if not event.measure.is_accuracy:
+        request.getfixturevalue("data_dir")
+    assert {row["fingerprint"] for row in stored.results} == {event.fingerprint}
+    assert stored.schemes == list(entrants.ENTRANTS)
+    for entrant in entrants.ENTRANTS.values():
+        own = stored.of(entrant.name, name)
+        assert [row["seed"] for row in own.results] == [0, 1, 2] and len(own.costs) == 1
+        grid = entrants.grid(entrant.candidates({}, event.length), event.config[entrants.RATE])
+        tried = {
+            (x["rate"], x["spelled"]): x["valid_as_trained"] + x["valid_longer"] for x in own.trials
+        }
+        assert list(tried) == [(x, y) for x in grid[entrants.RATE] for y in grid[entrants.SCHEME]]
+        best = (np.nanmax if event.measure.is_accuracy else np.nanmin)(list(tried.values()))
+        assert len(tried) == 8
+        assert [tried[x["rate"], x["spelled"]] for x in own.results] == pytest.approx([best] * 3)
