@@ -5,7 +5,7 @@ BIN := .venv/bin
 # pip compiles no module ahead of time, so Python must keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-slow test-installs lint docs reference install
+.PHONY: quickstart test test-slow test-all test-installs lint docs reference install
 
 quickstart: install
 	$(BIN)/python -m experiments.train --config configs/quickstart.py
@@ -16,10 +16,13 @@ test: install
 test-slow: install
 	$(BIN)/python -m pytest -m slow $(PYTEST_FLAGS)
 
+test-all: install
+	$(BIN)/python -m pytest -m "" $(PYTEST_FLAGS)
+
 test-installs: .venv-uv/installed
 	.venv-uv/bin/python .ci/installs.py
 
-# uv installs in seconds what takes pip a minute. The checks use it for their extra environments.
+# uv installs in seconds what takes pip a minute. The checks use it to fill their environments.
 .venv-uv/installed:
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/python -m pip install --quiet --disable-pip-version-check uv==0.14.0 packaging

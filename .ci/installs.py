@@ -5,8 +5,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -45,7 +45,10 @@ def lower_bounds() -> list[str]:
     ]
 
 
-def works(python: Path, installer: str, requirements: list[str]) -> bool:
+def attempt(
+    python: Path, installer: str, requirements: list[str]
+) -> subprocess.CompletedProcess[str]:
+    """Returns how the first command to fail ended, or else how smoke.py did."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with tempfile.TemporaryDirectory() as folder:
         environment |= {
@@ -68,7 +71,13 @@ def works(python: Path, installer: str, requirements: list[str]) -> bool:
             *installs[installer],
             [own, "-P", ROOT / ".ci/smoke.py"],
         ]
-        return all(subprocess.call(x, cwd=folder, env=environment) == 0 for x in commands)
+        for command in commands:
+            done = subprocess.run(
+                command, cwd=folder, env=environment, capture_output=True, text=True
+            )
+            if done.returncode:
+                break
+        return done
 
 
 def main() -> None:
@@ -82,15 +91,18 @@ def main() -> None:
         cases.append((max(found), "uv", "the newest", []))
 
     failed = []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
         subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", folder, ROOT], check=True)
         (wheel,) = Path(folder).glob("*.whl")
+        started = {}
         for version, installer, kind, pins in cases:
-            name, start = f"Python {version[0]}.{version[1]} with {kind} versions", time.monotonic()
-            print(f"Trying {name}.", flush=True)
-            if not works(found[version], installer, [str(wheel), *pins]):
+            name = f"Python {version[0]}.{version[1]} with {kind} versions"
+            started[name] = threads.submit(attempt, found[version], installer, [str(wheel), *pins])
+        for name, future in started.items():
+            done = future.result()
+            print(f"{name}:\n{done.stdout}{done.stderr}", flush=True)
+            if done.returncode:
                 failed.append(name)
-            print(f"That took {time.monotonic() - start:.0f} s.", flush=True)
     if failed:
         sys.exit(
             f"The wheel fails on {', and on '.join(failed)}. Support those versions, or change the "

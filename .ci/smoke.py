@@ -22,7 +22,8 @@ from relpos_jax.config import load
 SEEDS = (0,)
 
 def get_config():
-    return load("quickstart", {"train.steps": 40, "model.num_layers": 1, "data.buckets": 1})
+    less = {"model.num_layers": 1, "data.buckets": 1, "decode.length_extra": 4}
+    return load("quickstart", {"train.steps": 40, **less})
 
 def sweep(add):
     add({}, name="shaw")
