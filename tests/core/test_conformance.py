@@ -127,14 +127,14 @@ def cases():
     )
     both = ["dense", "blockwise"]
     quick = [
-        (IN_ATTENTION, [two_sided], ["blockwise"]),
+        (["shaw", "window"], [two_sided], ["blockwise"]),
         (IN_ATTENTION, [irregular], ["dense"]),
         ([offsets], [causal_packed], [*both, "pallas"]),
         ([offsets], [two_sided], ["dense", "blockwise@tpu"]),
         ([tokens, hooks, scans, "rope-clipped"], [causal_packed], ["blockwise"]),
     ]
     slow = [
-        (VARIANTS, [two_sided], ["blockwise"]),
+        (SCHEMES, [two_sided], ["blockwise"]),
         (VARIANTS, [causal_packed], ["dense"]),
         ([offsets, tokens, hooks, scans, "shaw+graph"], [irregular], ["blockwise"]),
         ([offsets, hooks, scans, "fire"], [in_pieces], ["blockwise"]),
