@@ -144,5 +144,6 @@ def random_params(kind: str, arch: Architecture, key: jax.Array) -> Any:
     return KINDS[kind](arch).init(key, method=logits)["params"]
 
 
+@functools.lru_cache(16)  # Tracing a deep model takes seconds.
 def param_shapes(kind: str, arch: Architecture) -> Any:
     return jax.eval_shape(functools.partial(random_params, kind, arch), jax.random.key(0))
