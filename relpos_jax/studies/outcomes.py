@@ -74,7 +74,11 @@ class Outcome:
     def state(self) -> str:
         if self.scores and not self.results and self.folder.results.exists():
             return "not scored"
-        return "finished" if self.results else "started" if self.settings else "new"
+        if self.results:
+            return "finished"
+        if finished.DIVERGED in self._record:
+            return "diverged"
+        return "started" if self._record else "new"
 
     def curve(self, name: str) -> list[tuple[int, float]]:
         """The logged steps and values of one metric."""

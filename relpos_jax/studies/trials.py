@@ -44,6 +44,12 @@ def warnings(arms: list[Arm]) -> list[str]:
             f"These variants were not tuned alike ({listed}), so a difference between them may "
             "come from the tuning alone."
         )
+    for arm in arms:
+        if lost := [run.seed for run in arm.runs if run.state == "diverged"]:
+            found.append(
+                f"{arm.variant.name}: {len(lost)} of {len(arm.runs)} seeds diverged "
+                f"({', '.join(lost)}). Its mean leaves them out, and so flatters it."
+            )
     for name, choice in _choices(arms).items():
         if choice.all_diverged:
             found.append(f"{name}: all its trials diverged, so it has no final runs.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from etils import epath
 
 from relpos_jax.errors import InputError
-from relpos_jax.runs import finished, provenance
+from relpos_jax.runs import code, finished, provenance
 from relpos_jax.runs.folder import Folder
 from relpos_jax.sweeps import seeds, tuning
 from relpos_jax.sweeps.plan import Sweep, Variant, run_folder
@@ -68,7 +68,7 @@ def _changes(
             titles[point.trial] = f"trial of {tuning.label(point.settings)}"
         for name, title in titles.items():
             for part in _changed(path := run_folder(workdir, name), now, name == point.trial):
-                what = provenance.describe([part], now)
+                what = provenance.describe([part], {part: provenance.package()} | now)
                 yield _Change(part, what, f"{variant.title}, {title} ({path})")
 
 
@@ -79,5 +79,8 @@ def _changed(path: epath.Path, now: provenance.MadeFrom, is_trial: bool) -> list
         is_scored = folder.results.exists()
         if is_scored or folder.has_weights() or (is_trial and finished.DIVERGED in record):
             parts = provenance.differing(record.get(provenance.KEY, {}), now)
+            # One name may have been the package's scheme then and the user's now, or the reverse.
+            own = {f"scheme {name}" for name in record.get(code.KEY, ())}
+            parts += sorted(own ^ {part for part in now if part.startswith("scheme ")})
             return [part for part in parts if part != "test" or (is_scored and not is_trial)]
     return []

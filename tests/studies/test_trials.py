@@ -69,6 +69,18 @@ def test_a_report_has_the_final_runs_and_the_trials_validation_scores(tmp_path, 
     np.testing.assert_allclose(line.get_data(), [[0.1, 0.2, 0.4], [1.1, 1.2, np.nan]])
 
 
+def test_a_mean_says_that_it_leaves_out_a_seed_that_diverged(tmp_path, monkeypatch):
+    Trainer(monkeypatch, lambda config: "diverged" if config.seed == 1 else {"accuracy": 1.0})
+    monkeypatch.setattr(report, "_figures", lambda *_: {})
+    workdir = epath.Path(tmp_path / "w")
+    sweep = planned(workdir, lambda add: add({}, tune={RATE: [0.1]}))
+    with pytest.raises(RunError):
+        schedule.Schedule([sweep], workdir).run([])
+    text, rows = reported(workdir, tmp_path)
+    assert "base: 1 of 2 seeds diverged (1)." in text
+    assert [row["state"] for row in rows] == ["finished", "diverged"]
+
+
 @pytest.mark.parametrize(("others", "verdict"), [(0, "| higher |"), (2, "| 0.064 | no difference")])
 def test_a_verdict_allows_for_the_number_of_comparisons(tmp_path, monkeypatch, others, verdict):
     """Three seeds 3 apart with a spread of 1 give a t of 3.67, and so a p of 0.0213."""

@@ -3,7 +3,8 @@
 import shutil
 
 from relpos_jax import config as configs
-from relpos_jax.runs import software
+from relpos_jax.runs import code, provenance, software
+from relpos_jax.schemes.table import all_parts
 from relpos_jax.storage import versioned
 from relpos_jax.sweeps import launch, plan
 from tests.training import toy
@@ -38,6 +39,9 @@ class Trainer:
         flags = dict(flag.removeprefix("--config.").split("=", 1) for flag in job.flags[3:])
         self.configs.append(config := configs.load(job.flags[0].partition("=")[2], flags))
         record = {**config.to_dict(), **software.describe(), "prepared": [], "history": []}
+        parts = all_parts(config.position.to_dict())
+        own = {f"scheme {part.name}": provenance.of_code(type(part)) for part in parts}
+        record |= {code.KEY: code.of(parts), provenance.KEY: {k: x for k, x in own.items() if x}}
         if (scores := self.scores(config)) == "diverged":
             record["diverged"] = "NaN"
         versioned.write(job.folder / "config.json", record)

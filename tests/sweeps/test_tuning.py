@@ -1,5 +1,6 @@
 """Tuned variants. Where no training is needed, a stand-in writes the runs' two JSON files."""
 
+import dataclasses
 import math
 import os
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from etils import epath
 
+from relpos_jax import schemes
 from relpos_jax.errors import InputError, RunError
 from relpos_jax.runs import finished
 from relpos_jax.studies import collection
@@ -73,6 +75,12 @@ def test_a_trial_is_no_seed_of_an_untuned_variant(workdir, monkeypatch):
         ("ptb", "perplexity valid_perplexity valid_bits_per_byte", "valid_perplexity", 0.1),
         ("ud_ewt", "accuracy valid_accuracy valid_universal_accuracy", "valid_accuracy", 0.2),
         ("length", "seen_accuracy unseen_accuracy valid_accuracy", "valid_accuracy", 0.2),
+        (
+            "length",
+            "unseen_accuracy valid_accuracy valid_unseen_accuracy",
+            "valid_unseen_accuracy",
+            0.2,
+        ),
         ("cola", "accuracy matthews valid_accuracy valid_matthews", "valid_matthews", 0.2),
         ("rte", "accuracy matthews valid_accuracy valid_matthews", "valid_accuracy", 0.2),
         (None, "word_error valid_word_error", "valid_word_error", 0.1),
@@ -121,6 +129,26 @@ def test_divergence_loses_once_but_another_failure_blocks_the_choice(workdir, mo
     assert [x.score for x in variant.tuning.choice(workdir).trials] == [2, 1, None, None]
     with pytest.raises(RunError, match="all its trials diverged"):
         run(workdir, rates(0.3, 0.4))
+
+
+def test_runs_are_stale_once_their_scheme_s_name_has_changed_hands(tmp_path, monkeypatch):
+    def stale(folder):
+        work = schedule.Schedule([planned(epath.Path(folder), rates(0.1))], folder)
+        work.run([])
+        return work.warnings()
+
+    Trainer(monkeypatch, lambda config: {"loss": 1.0})
+    assert not stale(tmp_path / "ours")
+
+    @schemes.register
+    @dataclasses.dataclass(frozen=True)
+    class Mine(schemes.Shaw):
+        name = "shaw"
+
+    assert not stale(tmp_path / "mine")
+    assert "scheme shaw (tests/sweeps/test_tuning.py) has changed" in stale(tmp_path / "ours")
+    schemes.SCHEMES["shaw"] = schemes.Shaw
+    assert "scheme shaw (relpos_jax) has changed" in stale(tmp_path / "mine")
 
 
 def test_each_shard_finishes_its_own_variants_alone(workdir, monkeypatch):
