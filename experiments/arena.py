@@ -32,7 +32,7 @@ def main() -> None:
     from relpos_jax.storage import outputs, paths
     from relpos_jax.studies.arena import contest, entrants, events, page
     from relpos_jax.studies.arena.standings import Standings
-    from relpos_jax.sweeps import slots
+    from relpos_jax.sweeps import plan, slots
 
     jax.config.update("jax_platforms", "cpu")  # The chips are for the runs.
     if paths.is_remote(workdir := paths.locate(args.workdir)):
@@ -47,7 +47,13 @@ def main() -> None:
     stored = Standings.stored().only(names) if is_stored else Standings()
     newcomer = entrants.Entrant.parse(args.scheme, args.option) if args.scheme else None
     outputs.check_outside_runs(workdir)
-    entry = contest.Contest(held, stored, workdir, newcomer, args.config)
+    if plan.Sweep.stored(workdir):
+        raise InputError(
+            f"{args.workdir} is a sweep's folder, whose report.md and results.csv the arena would "
+            "replace. Give another --workdir."
+        )
+    # In a folder of their own, the runs can have a report that leaves the arena's page alone.
+    entry = contest.Contest(held, stored, workdir / "training", newcomer, args.config)
     print(f"There are {entry.work.total} runs in all.", flush=True)
     if args.dry_run:
         return

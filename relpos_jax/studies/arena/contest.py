@@ -14,8 +14,10 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from relpos_jax import config as configs
 from relpos_jax import schemes, testing
+from relpos_jax.config import fields
 from relpos_jax.errors import InputError, RunError
 from relpos_jax.runs import finished, software
+from relpos_jax.schemes import table
 from relpos_jax.storage import atomic
 from relpos_jax.studies.arena import costs, entrants
 from relpos_jax.studies.arena.entrants import CONTROL, ENTRANTS, RATE, SCHEME, SEEDS, Entrant
@@ -29,12 +31,14 @@ logger = logging.getLogger(__name__)
 _CONFIG = '''\
 """{event.description}"""
 
-from relpos_jax.config import load
-from relpos_jax.studies.arena.contest import run_file
+from pathlib import Path
+
+from relpos_jax.config import load, of_script
 
 
 def get_config():
-    run_file({file!r})
+    for file in {files!r}:
+        of_script(Path(file))
     return load({event.source!r}, {event.changes!r})
 '''
 
@@ -46,6 +50,12 @@ def run_file(file: str | None) -> dict[str, Any]:
     if not file.endswith(".py") or not Path(file).is_file():
         raise InputError(f"--config is {file}. Give the Python file that registers your scheme.")
     config = configs.of_script(Path(file))
+    for name in table.names_in({"scheme": ",".join(ENTRANTS)}):
+        if table.SCHEMES.get(name) in table.SOURCES:
+            raise InputError(
+                f"{file} registers a scheme named {name!r}, as one of our entrants is, and the two "
+                f"would be mixed up. Give yours another `name`, such as 'my_{name}'."
+            )
     return {} if config is None else config.position.to_dict()
 
 
@@ -81,8 +91,7 @@ class Contest:
     def work(self) -> schedule.Schedule:
         """The runs, whose configs, data and models have been checked."""
         work = schedule.Schedule(list(filter(None, map(self._plan, self.events))), self.workdir)
-        if stale := work.warnings():
-            raise InputError(f"{stale.splitlines()[0][:-1]}. Use another --workdir.")
+        _refuse_stale(work)
         return work
 
     def train(self, slots: Sequence[Slot]) -> tuple[Standings, Standings]:
@@ -95,6 +104,7 @@ class Contest:
         except RunError:
             if not all(job.state in ("finished", "diverged") for job in work.jobs):
                 raise  # To diverge is to lose, but any other failure leaves no score.
+        _refuse_stale(work)  # Each run reads the code anew, and it may have been edited meanwhile.
         found, control = self.stored, Standings()
         for sweep in work.sweeps:
             for variant in sweep.settled(self.workdir).variants:
@@ -117,10 +127,14 @@ class Contest:
         return found
 
     def _source(self, event: Event) -> str:
-        """Writes the event's config file, which each run's process reads for itself."""
-        path = self.workdir / "events" / f"arena-{event.name}.py"  # No import can find it.
+        """Writes the event's config file, which each run's process reads for itself.
+
+        It is named after its text, so no other command can change it. No import can find it.
+        """
+        text = _CONFIG.format(event=event, files=[self.file] if self.file else [])
+        path = self.workdir / "events" / f"{event.name}-{fields.hashed({'text': text})}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
-        atomic.write(path, _CONFIG.format(event=event, file=self.file).encode())
+        atomic.write(path, text.encode())
         return str(path)
 
     def _plan(self, event: Event) -> plan.Sweep | None:
@@ -182,6 +196,11 @@ class Contest:
 
     def _code(self, run: str | None) -> str:
         return software.label(finished.record(plan.run_folder(self.workdir, run))) if run else ""
+
+
+def _refuse_stale(work: schedule.Schedule) -> None:
+    if stale := work.warnings():
+        raise InputError(f"{stale} Or use another --workdir.")
 
 
 def _check_reach(event: Event, candidates: Sequence[str]) -> None:

@@ -44,10 +44,11 @@ class Entrant:
             values = ast.literal_eval(f"({text},)")
         except (SyntaxError, ValueError):
             values = ()
-        if len(values) != 2:
+        if not name.strip() or len(values) != 2 or values[0] == values[1]:
             raise InputError(
-                f"--option is {option!r}. Give a name and two values in Python's spelling, such as "
-                "clip=4,16. Every entrant has as many trials, so there is no room for more."
+                f"--option is {option!r}. Give a name and two different values in Python's "
+                "spelling, such as clip=4,16 or \"scaling='ntk','yarn'\". Every entrant has as "
+                "many trials, so there is no room for more."
             )
         return dataclasses.replace(entrant, option=name.strip(), values=values)
 

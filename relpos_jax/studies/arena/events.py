@@ -12,10 +12,9 @@ from ml_collections import ConfigDict
 from relpos_jax import config as configs
 from relpos_jax import tasks
 from relpos_jax.config import fields
+from relpos_jax.errors import InputError
 from relpos_jax.sweeps import plan
 from relpos_jax.tasks.sources import Source
-
-SIZES = ("small", "large")
 
 _LARGE: dict[str, Any] = {"model.features": 256, "model.num_heads": 8, "model.num_layers": 4}
 _LARGE |= {"model.mlp_features": 1024, "data.rows": 32, "train.steps": 10_000}
@@ -41,10 +40,10 @@ class Measure:
     def merit(self, scores: np.ndarray) -> np.ndarray:
         """Rescales scores so that more is better, and a gap of at most 1 counts as a tie.
 
-        That is 2 points of accuracy, or half a percent of perplexity. A NaN is the worst.
+        That is 2 points of accuracy, or half a percent of perplexity. Not to be finite is worst.
         """
         scaled = scores / 0.02 if self.is_accuracy else -np.log(scores) / 0.005
-        return np.nan_to_num(scaled, nan=-1e9)
+        return np.nan_to_num(scaled, nan=-1e9, neginf=-1e9)
 
 
 ACCURACY = Measure(
@@ -73,6 +72,14 @@ class Event:
     name: str
     size: str = "small"
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in self.overrides:
+            if name == "seed" or name.startswith("position."):
+                raise InputError(
+                    f"The arena sets each run's {name} itself, so leave --config.{name} out. Give "
+                    'your scheme its options in brackets, as in --scheme "shaw(values=False)".'
+                )
 
     @property
     def measure(self) -> Measure:

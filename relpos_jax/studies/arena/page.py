@@ -40,7 +40,10 @@ def write(
     """Writes `FILES` into `output`, and returns the top of the page."""
     standings.write(output)
     ranks = standings.mean_ranks()
-    top = [_place(ranks, newcomer) if newcomer else "", _verdict(standings, control)]
+    top = [
+        _place(ranks, newcomer, standings.events) if newcomer else "",
+        _verdict(standings, control),
+    ]
     top = [*filter(None, top), markdown(overall(standings))]
     _picture(standings, list(ranks), newcomer).savefig(output / "standings.png")
     parts = ["# The arena", _scale(events[0]), *top, "![The scores by event](standings.png)"]
@@ -80,21 +83,30 @@ def _scale(event: Event) -> str:
     return text
 
 
-def _place(ranks: dict[str, intervals.Estimate], name: str) -> str:
-    place = 1 + sum(round(x.mean - ranks[name].mean, 6) < 0 for x in ranks.values())
-    return f"**`{name}` takes place {place} of {len(ranks)}.**"
+def _place(ranks: dict[str, intervals.Estimate], name: str, events: Sequence[str]) -> str:
+    gaps = [round(x.mean - ranks[name].mean, 6) for x in ranks.values()]
+    verb = "shares" if gaps.count(0) > 1 else "takes"
+    where = f", in only {len(events)} of the {len(MEASURES)} events" * (len(events) < len(MEASURES))
+    return f"**`{name}` {verb} place {1 + sum(x < 0 for x in gaps)} of {len(ranks)}{where}.**"
 
 
 def _verdict(standings: Standings, control: Standings) -> str:
     if not control.results:
         return ""
+    found = {event: standings.agreement(control, CONTROL, event) for event in control.events}
     differing = [
         f"in {plain(event)} it scores {_both(control, event)}, against {_both(standings, event)}"
-        for event in control.events
-        if not standings.agrees(CONTROL, event, control.only([event]).results)
+        for event in found
+        if found[event] == "none"
     ]
     if not differing:
-        return f"The control, `{CONTROL}`, was trained again, and agrees with its stored scores."
+        text = f"The control, `{CONTROL}`, was trained again, and agrees with its stored scores"
+        if loose := [plain(event) for event in found if found[event] == "the means"]:
+            return (
+                f"{text}, but in {', '.join(loose)} only on average. Another kind of processor can "
+                "move single seeds, and so can a change to the code."
+            )
+        return f"{text}, seed by seed."
     return (
         f"**The control, `{CONTROL}`, no longer agrees with its stored scores:** as trained and on "
         f"longer inputs, {'; '.join(differing)}. Give --afresh to train every entrant here."
@@ -111,6 +123,9 @@ def _of_event(standings: Standings, event: str) -> list[str]:
     def row(scheme: str) -> dict[str, str]:
         own = standings.of(scheme, event)
         first, sliding = own.results[0], _score(standings, scheme, event, "baseline")
+        scored = [math.isfinite(x["valid_as_trained"] + x["valid_longer"]) for x in own.trials]
+        if scored and not any(scored):
+            return {"Scheme": f"`{scheme}`", "As trained": f"all {len(scored)} trials diverged"}
         return {
             "Scheme": f"`{scheme}`",
             "As trained": _score(standings, scheme, event, "as_trained"),

@@ -2,9 +2,10 @@
 
 import csv
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -45,9 +46,10 @@ class Standings:
     def write(self, folder: Path) -> None:
         for name, rows in vars(self).items():
             with (folder / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
-                writer = csv.writer(file, lineterminator="\n")
-                writer.writerows(row.keys() for row in rows[:1])
-                writer.writerows(map(_cell, row.values()) for row in rows)
+                if rows:
+                    writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+                    writer.writeheader()
+                    writer.writerows({k: _cell(x) for k, x in row.items()} for row in rows)
 
     def __add__(self, other: "Standings") -> "Standings":
         return Standings(*(rows + vars(other)[name] for name, rows in vars(self).items()))
@@ -82,15 +84,24 @@ class Standings:
         means = zip(self.schemes, map(intervals.mean, np.mean(ranked, 0).tolist()), strict=True)
         return dict(sorted(means, key=lambda item: item[1].mean))
 
-    def agrees(self, scheme: str, event: str, again: Sequence[Row]) -> bool:
-        """Says whether each new mean is in the stored one's 95% interval, or ties with it."""
+    def agreement(
+        self, again: "Standings", scheme: str, event: str
+    ) -> Literal["each seed", "the means", "none"]:
+        """Says what agrees when the same seeds are trained again.
 
-        def is_near(column: str) -> bool:
-            sides = self.scores(scheme, event, column), [row[column] for row in again]
-            stored, new = (intervals.mean(list(MEASURES[event].merit(np.array(x)))) for x in sides)
-            return abs(new.mean - stored.mean) <= max(stored.margin or 0, 1)
-
-        return all(map(is_near, SCORES))
+        Means agree if they tie, or if the new one is in the stored seeds' 95% prediction interval
+        for a mean of as many: their own interval times the root of 2, since both means vary.
+        """
+        stored, new = (
+            MEASURES[event].merit(np.array([x.scores(scheme, event, column) for column in SCORES]))
+            for x in (self, again)
+        )
+        if (np.round(abs(new - stored), 6) <= 1).all():
+            return "each seed"
+        margins = [max(math.sqrt(2) * (intervals.mean(x).margin or 0), 1) for x in stored]
+        return (
+            "the means" if (np.round(abs((new - stored).mean(1)), 6) <= margins).all() else "none"
+        )
 
     def _ranks(self, event: str, column: str) -> Float[np.ndarray, "scheme seed"]:
         """A rank is 1, plus 1 for each scheme that is better, plus a half for each that ties."""

@@ -44,16 +44,34 @@ def test_near_scores_tie_and_a_diverged_run_is_last(event, scores):
 
 @pytest.mark.parametrize(
     ("again", "verdict"),
-    [(20.3, "agrees with its"), (20.9, r"no longer agrees"), (math.nan, "no longer agrees")],
+    [  # The stored mean's interval is ± 0.25, and that of a new mean ± 0.35.
+        ([20.05, 20.05, 20.25], "seed by seed"),
+        ([20.2, 20.1, 20], "in novels only on average"),
+        ([20.42] * 3, "in novels only on average"),
+        ([20.48] * 3, "no longer agrees"),
+        ([20, 20.1, math.nan], "no longer agrees"),
+    ],
 )
 def test_the_page_places_the_newcomer_and_judges_the_control(tmp_path, again, verdict):
     table = standings("novels", alibi=[20, 20.1, 20.2], mine=[19, 19, 19], lost=[9, 30, math.nan])
-    control, event = standings("novels", alibi=[again] * 3), events.Event("novels")
+    control, event = standings("novels", alibi=again), events.Event("novels")
     top = page.write(table, control, [event], "mine", tmp_path)
-    assert "`mine` takes place 1 of 3" in top and verdict in top
+    assert "`mine` takes place 1 of 3, in only 1 of the 6 events" in top and verdict in top
     text = (tmp_path / "report.md").read_text()
     assert "20.10 ± 0.25" in text and "1 of 3 diverged" in text and "very small" in text
     np.testing.assert_equal(vars(Standings.stored(tmp_path)), vars(table))
+
+
+def test_an_infinite_perplexity_ties_with_a_run_that_diverged():
+    ranks = standings("novels", a=[math.inf] * 3, b=[math.nan] * 3, c=[9e9] * 3).mean_ranks()
+    assert {name: x.mean for name, x in ranks.items()} == {"a": 2.5, "b": 2.5, "c": 1}
+
+
+def test_rows_are_written_by_name_whatever_the_order_of_their_columns(tmp_path):
+    table = standings("recall", a=[0.5, 0.75])
+    table.results[1] = dict(reversed(table.results[1].items()))
+    table.write(tmp_path)
+    assert Standings.stored(tmp_path) == table
 
 
 @pytest.mark.parametrize("name", Standings.stored().events)
