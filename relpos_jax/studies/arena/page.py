@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
 
 from relpos_jax.metrics import intervals
 from relpos_jax.metrics.tables import markdown, plain
@@ -16,6 +15,10 @@ from relpos_jax.studies.arena.events import MEASURES, Event
 from relpos_jax.studies.arena.standings import SCORES, Standings
 
 FILES = ("report.md", "standings.png", "results.csv", "trials.csv", "costs.csv")
+
+_COLUMNS = """\
+The first three columns are ranks, of which 1 is the best. The others are mean scores: a perplexity
+for the novels and the chorales, where lower is better, and elsewhere the percent wholly right."""
 
 _METHOD = f"""\
 In each event, each scheme had {TRIALS} trials, spread over the learning rate and its main option.
@@ -44,7 +47,7 @@ def write(
         _place(ranks, newcomer, standings.events) if newcomer else "",
         _verdict(standings, control),
     ]
-    top = [*filter(None, top), markdown(overall(standings))]
+    top = [*filter(None, top), markdown(overall(standings)), _COLUMNS]
     _picture(standings, list(ranks), newcomer).savefig(output / "standings.png")
     parts = ["# The arena", _scale(events[0]), *top, "![The scores by event](standings.png)"]
     for event in events:
@@ -191,8 +194,9 @@ def _picture(standings: Standings, order: Sequence[str], newcomer: str | None) -
         else:
             axes.set_xscale("log")
             axes.invert_xaxis()  # Better is to the right in every panel.
-            axes.xaxis.set(
-                major_formatter="{x:g}", minor_formatter=LogFormatter(labelOnlyBase=False)
-            )
+            # Matplotlib's own labels run into each other on so short a logarithmic axis.
+            ticks = [float(f"{x:.2g}") for x in np.geomspace(*axes.get_xlim(), 9)[1::2]]
+            axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
+            axes.minorticks_off()
     drawing.legend(figure, *panels[0].get_legend_handles_labels())
     return figure

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 from relpos_jax.studies.arena import entrants, events, page
@@ -60,6 +61,20 @@ def test_the_page_places_the_newcomer_and_judges_the_control(tmp_path, again, ve
     text = (tmp_path / "report.md").read_text()
     assert "20.10 ± 0.25" in text and "1 of 3 diverged" in text and "very small" in text
     np.testing.assert_equal(vars(Standings.stored(tmp_path)), vars(table))
+
+
+def test_the_labels_of_perplexities_stay_apart(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path: figures.append(figure))
+    table = standings("novels", a=[30, 30, 800], b=[30, 800, 30])
+    table.results = [row | {"baseline": 30} for row in table.results]
+    assert "`a` shares place 1 of 2" in page.write(
+        table, Standings(), [events.Event("novels")], "a", tmp_path
+    )
+    figures[0].draw_without_rendering()
+    labels = figures[0].axes[0].get_xticklabels(which="both")
+    boxes = list({x.get_text(): x.get_window_extent() for x in labels if x.get_text()}.values())
+    assert len(boxes) > 1 and all(box.count_overlaps(boxes) == 1 for box in boxes)
 
 
 def test_an_infinite_perplexity_ties_with_a_run_that_diverged():
