@@ -127,7 +127,7 @@ def _holding(main: epath.Path) -> Iterator[Path]:
             lock.acquire()
         except filelock.Timeout:
             raise InputError(
-                f"Another command is writing {main}. Wait for it, or give another --output."
+                f"Another command is writing {main}. Wait for it, or write to another place."
             ) from None
     try:
         with _writing(main):

@@ -192,4 +192,5 @@ def _score(results: Mapping[str, Any], names: Sequence[str], folder: epath.Path)
             f"The trial in {folder} has no number {missing[0]}. Set choose_by to some of "
             f"{', '.join(known)}, and run the sweep again."
         )
-    return statistics.mean(results[name] for name in names)
+    # Means that are equal must tie, however their terms were rounded.
+    return float(f"{statistics.mean(results[name] for name in names):.12g}")

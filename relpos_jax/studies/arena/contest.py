@@ -19,8 +19,8 @@ from relpos_jax.errors import InputError, RunError
 from relpos_jax.runs import finished, software
 from relpos_jax.schemes import table
 from relpos_jax.storage import atomic
-from relpos_jax.studies.arena import costs, entrants
-from relpos_jax.studies.arena.entrants import CONTROL, ENTRANTS, RATE, SCHEME, SEEDS, Entrant
+from relpos_jax.studies.arena import costs
+from relpos_jax.studies.arena.entrants import COLUMNS, CONTROL, ENTRANTS, RATE, SEEDS, Entrant
 from relpos_jax.studies.arena.events import Event
 from relpos_jax.studies.arena.standings import SCORES, Row, Standings
 from relpos_jax.sweeps import plan, schedule
@@ -152,10 +152,10 @@ class Contest:
                 position = self._position if entrant is self.newcomer else {}
                 candidates = entrant.candidates(position, event.length)
                 _check_reach(event, candidates)
-                tune = entrants.grid(candidates, event.config[RATE])
+                tune = entrant.grid(candidates, event.config[RATE])
                 add({}, name=entrant.name, tune=tune, choose_by=event.measure.validation)
             for row in stored.of(CONTROL, event.name).results[:1] if self.newcomer else ():
-                add({SCHEME: row["spelled"], RATE: row["rate"]}, name=CONTROL)
+                add({field: row[column] for column, field in COLUMNS.items()}, name=CONTROL)
 
         if not entered:
             return None
@@ -168,7 +168,7 @@ class Contest:
         settings = variant.overrides
 
         def row(settings: Mapping[str, Any]) -> Row:
-            chosen = {"spelled": settings[SCHEME], "rate": settings[RATE]}
+            chosen = {column: settings[field] for column, field in COLUMNS.items()}
             return {"scheme": variant.name, "event": event.name, **chosen}
 
         if variant.tuning:

@@ -14,6 +14,8 @@ from relpos_jax.schemes.per_layer import turns
 TRIALS = 8
 SEEDS = (0, 1, 2)
 RATE, SCHEME = "optimizer.learning_rate", "position.scheme"
+COLUMNS = {"spelled": SCHEME, "rate": RATE, "rate_factor": "optimizer.position_rate_factor"}
+"""The fields that trials set, by their column in the standings."""
 
 _RANGE = 27
 """The highest rate of a grid, over its lowest."""
@@ -26,7 +28,8 @@ class Entrant:
     name: str
     scheme: str
     option: str = ""
-    """Its main one. It is set in each part of the scheme that has it."""
+    """Its main one, which is set in each part of the scheme that has it. Or else `rate_factor`,
+    which multiplies the learning rate of the scheme's parameters."""
     values: tuple[Any, ...] = ()
 
     @classmethod
@@ -61,20 +64,34 @@ class Entrant:
         text = self.scheme.replace("{length}", str(length))
         scheme = schemes.from_config({**position, "scheme": text})
         known = dict.fromkeys(name for part in scheme.parts for name in _options(part))
-        if self.option and self.option not in known:
-            remedy = f"Choose from {', '.join(known)}." if known else "Leave --option out."
-            raise InputError(f"{self.scheme} has no option {self.option!r}. {remedy}")
-        return [_spell(scheme, x) for x in [{self.option: x} for x in self.values] or [{}]]
+        if self.option in known:
+            return [_spell(scheme, {self.option: x}) for x in self.values]
+        if self.option not in ("", "rate_factor"):
+            names = ", ".join([*known, "rate_factor"])
+            raise InputError(f"{self.scheme} has no option {self.option!r}. Choose from {names}.")
+        return [_spell(scheme, {})]
+
+    def grid(self, candidates: list[str], middle_rate: float) -> dict[str, list[Any]]:
+        """Returns a sweep's `tune`. With no option, the same range has twice as many rates.
+
+        >>> list(ENTRANTS["t5"].grid(["t5"], 0.01).values())
+        [[0.0019, 0.0058, 0.017, 0.052], ['t5'], [1.0, 10.0]]
+        """
+        factors = list(self.values) if self.values and len(candidates) == 1 else [1.0]
+        count = TRIALS // len(candidates) // len(factors)
+        rates = [float(f"{x:.2g}") for x in middle_rate * _RANGE ** np.linspace(-0.5, 0.5, count)]
+        return {RATE: rates, SCHEME: candidates, COLUMNS["rate_factor"]: factors}
 
 
-# An option's first value is its default, and the second suits shorter inputs.
+# An option's first value is its default, and the second suits shorter inputs or shorter runs.
 ENTRANTS = {
     entrant.name: entrant
     for entrant in (
         Entrant("none", "none"),
         Entrant("sinusoidal", "sinusoidal"),
         Entrant("shaw", "shaw", "clip", (16, 4)),
-        Entrant("t5", "t5", "max_distance", (128, 32)),
+        # A bias moves by at most the rate in a step, which is too little in a few hundred steps.
+        Entrant("t5", "t5", "rate_factor", (1.0, 10.0)),
         Entrant("alibi", "alibi"),
         Entrant("rope", "rope", "base", (10_000.0, 100.0)),
         Entrant("hope", "rope(scaling='hope', train_length={length})", "base", (10_000.0, 100.0)),
@@ -88,16 +105,6 @@ ENTRANTS = {
 }
 
 CONTROL = "alibi"
-
-
-def grid(candidates: list[str], middle_rate: float) -> dict[str, list[Any]]:
-    """Returns a sweep's `tune`. With one candidate, the same range has twice as many rates.
-
-    >>> grid(["shaw", "shaw(clip=4)"], 0.01)[RATE]
-    [0.0019, 0.0058, 0.017, 0.052]
-    """
-    rates = middle_rate * _RANGE ** np.linspace(-0.5, 0.5, TRIALS // len(candidates))
-    return {RATE: [float(f"{rate:.2g}") for rate in rates], SCHEME: candidates}
 
 
 def _options(part: schemes.Scheme) -> dict[str, Any]:

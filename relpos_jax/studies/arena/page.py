@@ -137,7 +137,8 @@ def _of_event(standings: Standings, event: str) -> list[str]:
             "Time": "".join(f"{cost['time']:.2f}" for cost in own.costs),
             "MiB": "".join(f"{cost['mib']:.0f}" for cost in own.costs),
             "Rate": f"{first['rate']:g}" + "*" * bool(first["edge"]),
-            "Chosen": f"`{first['spelled']}`",
+            "Chosen": f"`{first['spelled']}`"
+            + f", at {first['rate_factor']:g} times the rate" * (first["rate_factor"] != 1),
         }
 
     def merit(scheme: str) -> float:

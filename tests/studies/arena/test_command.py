@@ -117,6 +117,17 @@ def test_a_newcomer_is_tuned_alone_and_ranked_beside_a_control(arena, trainer, c
         arena(f"{flags} --workdir out/training")
 
 
+def test_the_rate_of_a_scheme_s_own_parameters_can_be_its_option(arena, trainer):
+    def factor(config):
+        return config.optimizer.position_rate_factor
+
+    trainer.scores = lambda config: scores(config) | {"valid_accuracy": factor(config) / 10}
+    arena("--scheme sides --config mine.py --option rate_factor=1,5")
+    own = [factor(x) for x in trainer.configs if x.position.scheme == "sides"]
+    assert Counter(own) == {1: 4, 5: 4 + 3}
+    assert "`sides`, at 5 times the rate" in Path("out/report.md").read_text()
+
+
 def test_to_diverge_is_to_lose(arena, trainer):
     arena("--scheme sides(std=5) --config mine.py --option reach=3,1")
     text = Path("out/report.md").read_text()

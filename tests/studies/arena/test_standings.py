@@ -1,4 +1,6 @@
+import itertools
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from relpos_jax.studies.arena.standings import Standings
 
 def standings(event, **scores):
     """Each scheme has its seeds' scores, both as trained and on longer inputs."""
-    fixed = {"spelled": "x", "rate": 0.01, "baseline": 0.25, "edge": ""}
+    fixed = {"spelled": "x", "rate": 0.01, "rate_factor": 1.0, "baseline": 0.25, "edge": ""}
     return Standings(
         [
             {"scheme": name, "event": event, "seed": seed, "as_trained": x, "longer": x, **fixed}
@@ -96,14 +98,12 @@ def test_the_stored_standings_are_whole_fair_and_of_today_s_events(name, request
         request.getfixturevalue("data_dir")
     assert {row["fingerprint"] for row in stored.results} == {event.fingerprint}
     assert stored.schemes == list(entrants.ENTRANTS)
+    settings = operator.itemgetter("rate", "spelled", "rate_factor")
     for entrant in entrants.ENTRANTS.values():
         own = stored.of(entrant.name, name)
         assert [row["seed"] for row in own.results] == [0, 1, 2] and len(own.costs) == 1
-        grid = entrants.grid(entrant.candidates({}, event.length), event.config[entrants.RATE])
-        tried = {
-            (x["rate"], x["spelled"]): x["valid_as_trained"] + x["valid_longer"] for x in own.trials
-        }
-        assert list(tried) == [(x, y) for x in grid[entrants.RATE] for y in grid[entrants.SCHEME]]
+        grid = entrant.grid(entrant.candidates({}, event.length), event.config[entrants.RATE])
+        tried = {settings(x): x["valid_as_trained"] + x["valid_longer"] for x in own.trials}
+        assert list(tried) == list(itertools.product(*grid.values())) and len(tried) == 8
         best = (np.nanmax if event.measure.is_accuracy else np.nanmin)(list(tried.values()))
-        assert len(tried) == 8
-        assert [tried[x["rate"], x["spelled"]] for x in own.results] == pytest.approx([best] * 3)
+        assert [tried[settings(x)] for x in own.results] == pytest.approx([best] * 3)
