@@ -1,7 +1,4 @@
-"""What do crowding and the coupled positions each give to addition?
-
-All variants read the same text. The first has the runs of `sweeps/addition`.
-"""
+"""What does crowding give to addition? The first variant's runs are those of `sweeps/addition`."""
 
 from collections.abc import Callable
 
@@ -19,4 +16,3 @@ def get_config() -> ConfigDict:
 def sweep(add: Callable[..., None]) -> None:
     add({}, name="coupled, shaw, crowding")
     add({"position.scheme": "shaw"}, name="no crowding")
-    add({"data.use_positions": False}, name="no coupling")
