@@ -2,19 +2,21 @@
 
 Suites:
   attention      forward and backward for each shape and scheme, beside Flax, jax.nn, the
-                 paper's form and, if installed, transformers; on an NVIDIA GPU, cuDNN and
-                 FlexAttention
+                 paper's form and, if installed, PyTorch's fused attention and transformers; on an
+                 NVIDIA GPU, cuDNN and FlexAttention
   memory         the compiler's figure for the longest shape, and for ten times its length
   step_multi30k  a training step with Shaw attention, beside one with sinusoids
   step_base      the same at the size of the paper's base model
   trainer        tokens a second and share of the peak, beside PyTorch if installed
   decoding       tokens a second, likewise
+  causal         only if named: causal attention at three lengths, beside PyTorch if installed
+  step_pretrain  only if named: a language model's step with Shaw attention, beside one with RoPE
   structure      only if named: windows and the newer schemes on a long causal text, DeBERTa
                  beside transformers, clipped RoPE, a grid, and given positions
   scans          only if named: Sink, CoPE and StickBreaking at 4,096 causal tokens
   pretrained     only if named: --model scoring and generating, beside transformers
 
---config.NAME=VALUE changes the model of the steps, trainer and decoding, as for train.
+--config.NAME=VALUE changes the translation model of the steps, trainer and decoding, as for train.
 Run it on an idle machine.
 """
 
@@ -26,6 +28,7 @@ from relpos_jax import cli
 from relpos_jax.cli import words
 
 SUITES = ("attention", "memory", "step_multi30k", "step_base", "trainer", "decoding")
+IF_NAMED = ("causal", "step_pretrain", "structure", "scans", "pretrained")
 
 
 def shapes(text: str) -> list[tuple[int, ...]]:
@@ -63,7 +66,7 @@ def main() -> None:
     from relpos_jax.storage import outputs
 
     for suite in args.suites:
-        checks.choice("--suites", suite, (*SUITES, "structure", "scans", "pretrained"))
+        checks.choice("--suites", suite, SUITES + IF_NAMED)
     for implementation in args.implementations:
         checks.choice("--implementations", implementation, IMPLEMENTATIONS)
     for name in args.schemes:
@@ -88,4 +91,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main, tune_allocator=False)
+    cli.run(main)

@@ -105,18 +105,6 @@ def beside_the_paper(sweep: str, baseline: str, *groups: str) -> Rows:
 
 # Language models
 
-_CONTEXTS = [f"perplexity_{kind}_{x}x" for kind in ("memory", "no_memory") for x in (1, 8)]
-
-
-def perplexities(pattern: str, names: str) -> Rows:
-    return runs(pattern, names, *(f"{x}:.1f" for x in _CONTEXTS))
-
-
-def mean_perplexities(name: str, baseline: str) -> Rows:
-    for variant in _variants(name):
-        means = (f"{np.mean(_seeds(name, x, variant=variant)):.1f}" for x in _CONTEXTS)
-        yield variant, *means, _against(name, "perplexity", baseline, variant=variant)
-
 
 def losses(name: str) -> Rows:
     results = _read(name)

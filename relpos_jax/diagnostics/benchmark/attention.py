@@ -32,7 +32,7 @@ CLIP = 16
 def compare(
     shape: Shape, names: Sequence[str], implementations: Sequence[str], dtype: str, rules: Rules
 ) -> list[Row]:
-    """Times the named schemes and the peers. Flax's attention is the baseline."""
+    """Times the named schemes and the peers. PyTorch is the baseline, or else Flax."""
     host = operands(shape)
     arrays = [jnp.asarray(x, dtype) for x in host]
 
@@ -40,6 +40,7 @@ def compare(
         return Contender.compile(both_ways(function), *arrays, *params)
 
     contenders = {
+        **_fastest_peer(host, dtype, causal=False),
         "Flax, no positions": peer(nn.dot_product_attention),
         "jax.nn, no positions": peer(jax.nn.dot_product_attention),
         "the paper's form of Shaw": peer(papers_form, parameters(schemes.Shaw(CLIP), shape)),
@@ -59,6 +60,13 @@ def compare(
     return race(contenders | peers, rules)
 
 
+def causal(shape: Shape, dtype: str) -> Contenders:
+    host = operands(shape)
+    arrays = [jnp.asarray(x, dtype) for x in host]
+    raced = {name: ours(named(name), arrays, causal=True) for name in ("none", "shaw")}
+    return _fastest_peer(host, dtype, causal=True) | raced
+
+
 def ours(scheme: schemes.Scheme, arrays: Sequence[jax.Array], **options: Any) -> Contender:
     params = parameters(scheme, arrays[0].shape)
     return Contender.compile(both_ways(with_scheme(scheme, **options)), *arrays, params)
@@ -75,6 +83,12 @@ def describe(shape: Shape) -> str:
 
 def _is_nvidia() -> bool:
     return "cuda" in jax.devices()[0].client.platform_version
+
+
+def _fastest_peer(arrays: list[np.ndarray], dtype: str, *, causal: bool) -> Contenders:
+    if jax.default_backend() == "cpu" and (pytorch := pytorch_peers()):
+        return {"PyTorch, no positions": pytorch.fused(arrays, dtype, causal)}
+    return {}
 
 
 def _shaw_in_pytorch(arrays: list[np.ndarray], table: np.ndarray, dtype: str) -> Contenders:

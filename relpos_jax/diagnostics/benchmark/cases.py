@@ -1,6 +1,6 @@
 """The cases of each suite, each measured in a process of its own.
 
-That gives each its own allocator and memory. And this process starts no JAX backend, which would
+That gives each its own memory. And this process starts no JAX backend, which would
 hold on to the accelerator.
 """
 
@@ -21,6 +21,7 @@ from relpos_jax.diagnostics.benchmark import attention, language_model, structur
 from relpos_jax.diagnostics.benchmark.race import Contenders, Row, Rules, race
 from relpos_jax.errors import RunError
 
+CAUSAL = ((16, 128, 4, 24), (4, 512, 8, 64), (1, 8192, 4, 64))
 _LONG = (1, 4096, 8, 64)
 STRUCTURED = (
     ("Causal attention", structure.causal, _LONG),
@@ -40,11 +41,11 @@ class Case:
     title: str
     measure: Callable[[], list[Row]]
     shape: attention.Shape | None = None
-    tuned_allocator: bool = False
 
     def run(self) -> dict[str, Any]:
         """Returns the case's entry in results.json."""
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, context, allocator.keep_freed_memory) as process:
             try:
                 return process.submit(self._run_here).result()
             except BrokenExecutor:
@@ -54,8 +55,6 @@ class Case:
                 ) from None
 
     def _run_here(self) -> dict[str, Any]:
-        if self.tuned_allocator:
-            allocator.keep_freed_memory()
         entry = {"suite": self.suite, "title": self.title, "shape": self.shape}
         return {**entry, "rows": self.measure(), "machine": _machine()}
 
@@ -79,6 +78,9 @@ def cases(
     for shape in shapes:
         compare = partial(attention.compare, shape, schemes, implementations, dtype, rules)
         yield Case("attention", f"Attention: {attention.describe(shape)}, {dtype}", compare, shape)
+    for shape in CAUSAL:
+        title = f"Causal, beside PyTorch: {attention.describe(shape)}, {dtype}"
+        yield Case("causal", title, raced(attention.causal, shape, dtype))
     longest = max(shapes, key=lambda shape: shape[1])
     title = f"Memory, compiled only: {attention.describe(longest)}, {dtype}"
     yield Case("memory", title, partial(attention.memory, longest, schemes, dtype))
@@ -90,17 +92,17 @@ def cases(
     for name, size in training.SIZES.items():
         title = f"A training step: {name} size{changes}, {dtype}"
         yield Case(f"step_{name}", title, raced(training.step, size | overrides))
-
-    tuned = partial(Case, tuned_allocator=True)
-    setting = f"multi30k size{changes}, {dtype}, the commands' allocator"
-    yield tuned("trainer", f"Trainer: {setting}", partial(training.trainer, overrides, rules))
-    yield tuned("decoding", f"Decoding: {setting}", raced(training.decoding, overrides))
+    title = f"A language model's step: pretrain size, {dtype}"
+    yield Case("step_pretrain", title, raced(training.language_model_step, dtype))
+    setting = f"multi30k size{changes}, {dtype}"
+    yield Case("trainer", f"Trainer: {setting}", partial(training.trainer, overrides, rules))
+    yield Case("decoding", f"Decoding: {setting}", raced(training.decoding, overrides))
     for scored in language_model.SCORED:
         title = f"Scoring {scored[0]} x {scored[1]:,} tokens: {model}, {dtype}"
-        yield tuned("pretrained", title, raced(language_model.scoring, scored, model, dtype))
+        yield Case("pretrained", title, raced(language_model.scoring, scored, model, dtype))
     title = f"Generating {language_model.GENERATED} tokens after {language_model.PROMPT}"
     generation = raced(language_model.generation, model, dtype)
-    yield tuned("pretrained", f"{title}: {model}, {dtype}", generation)
+    yield Case("pretrained", f"{title}: {model}, {dtype}", generation)
 
 
 def _race(contenders: Callable[[], Contenders], rules: Rules) -> list[Row]:

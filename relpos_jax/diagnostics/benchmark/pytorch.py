@@ -34,6 +34,22 @@ def _joined_heads(arrays: Sequence[np.ndarray], dtype: str) -> list[Any]:
     return [torch.tensor(x, dtype=kind).flatten(2).requires_grad_() for x in arrays]
 
 
+def fused(arrays: Sequence[np.ndarray], dtype: str, causal: bool) -> Contender:
+    """`scaled_dot_product_attention` without positions, forward and backward.
+
+    `arrays` are the output's cotangent, q, k and v, laid out as a layer's projections leave them.
+    """
+    kind = getattr(torch, dtype)
+    cotangent, *inputs = (torch.tensor(x, dtype=kind, requires_grad=True) for x in arrays)
+
+    def run() -> Any:
+        q, k, v = (x.swapaxes(1, 2) for x in inputs)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+        return (out := out.swapaxes(1, 2)), torch.autograd.grad(out, inputs, cotangent)
+
+    return Contender(run)
+
+
 def shaw_keys(arrays: Sequence[np.ndarray], table: np.ndarray, dtype: str) -> Contender:
     """transformers' Wav2Vec2-BERT attention, forward and backward, without its projections.
 

@@ -50,7 +50,8 @@ def table(case: dict[str, Any]) -> str:
 def _plot(cases: Sequence[dict[str, Any]]) -> Figure:
     cases = sorted(cases, key=lambda case: case["shape"][1])
     figure = Figure((11, 4.2), layout="constrained")
-    panels = {"ratio": ("time over Flax's", 1), "temporary_bytes": ("temporary MiB", MIB)}
+    baseline = cases[0]["rows"][0]["name"].partition(",")[0]
+    panels = {"ratio": (f"time over {baseline}'s", 1), "temporary_bytes": ("temporary MiB", MIB)}
     names = dict.fromkeys(row["name"] for case in cases for row in case["rows"])
     for axes, (key, (label, unit)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for index, name in enumerate(names):
@@ -63,7 +64,7 @@ def _plot(cases: Sequence[dict[str, Any]]) -> Figure:
             axes.plot(
                 [x for x, _ in points],
                 [y for _, y in points],
-                f"C{index % 10}{'os'[index // 10 % 2]}{':' if name[0] in 'Fj' else '-'}",
+                f"C{index % 10}{'os'[index // 10 % 2]}{':' if 'no positions' in name else '-'}",
                 linewidth=3 if name == "shaw" else 1,
                 label=name if key == "ratio" else None,
             )

@@ -1,4 +1,4 @@
-"""Whole translation models on random sentences: a training step, and decoding."""
+"""Whole models on random text: a training step, and decoding."""
 
 import functools
 from collections.abc import Sequence
@@ -24,9 +24,10 @@ from relpos_jax.diagnostics.benchmark.race import (
     race,
     temporary_bytes,
 )
-from relpos_jax.tasks.base import Batch
+from relpos_jax.tasks.base import Batch, Task
+from relpos_jax.tasks.language_model import LanguageModel
 from relpos_jax.tasks.translation import Translation
-from relpos_jax.training.devices import Jit
+from relpos_jax.training.devices import Jit, count_rows
 from relpos_jax.training.step import initial_state, train_step
 
 SIZES: dict[str, dict[str, Any]] = {
@@ -58,7 +59,22 @@ def step(overrides: dict[str, Any]) -> Contenders:
     contenders = {}
     for name in ("sinusoidal", "shaw"):
         config = configs.load("multi30k", {**overrides, "position.scheme": name})
-        contenders[name] = _trainer(config, _batches(config, config.data.pack_length, 1))
+        contenders[name] = _trainer(_task(config), _batches(config, config.data.pack_length, 1))
+    return contenders
+
+
+def language_model_step(dtype: str) -> Contenders:
+    """A step of the config `pretrain` with Shaw attention, beside one with RoPE."""
+    contenders = {}
+    for name in ("rope", "shaw"):
+        config = configs.load("pretrain", {"position.scheme": name, "model.dtype": dtype})
+        task, data = LanguageModel(config, epath.Path()), config.data
+        task.model = models.Decoder(_architecture(config))
+        ids = np.random.default_rng(0).integers(
+            data.vocab_size, size=(data.rows, data.segment_length), dtype=np.int32
+        )
+        batch = {"inputs": ids, "targets": ids, "weights": np.ones(ids.shape, np.float32)}
+        contenders[name] = _trainer(task, [batch])
     return contenders
 
 
@@ -67,7 +83,8 @@ def trainer(overrides: dict[str, Any], rules: Rules) -> list[Row]:
     config = configs.load("multi30k", overrides)
     arch = _task(config).model.arch
     batches = {"shaw": _batches(config, config.data.pack_length, STEPS)}
-    contenders = {"shaw": _trainer(config, batches["shaw"])}
+    ours = _trainer(_task(config), batches["shaw"])
+    contenders = {"shaw": ours.of_tokens(_tokens(batches["shaw"]))}
     if pytorch := _pytorch(arch):
         # nn.Transformer has no segments, but new shapes cost it nothing: give it many buckets.
         padded = batches[pytorch.NAME] = _batches(config, 0, STEPS)
@@ -126,11 +143,14 @@ def _pytorch(arch: models.Architecture) -> Any:
 
 def _task(config: ConfigDict) -> Translation:
     task = Translation(config, epath.Path())
-    position = schemes.from_config(config.position.to_dict())
-    arch = models.Architecture(config.data.vocab_size, position, **config.model)
     # Setting the model spares the task a vocabulary.
-    task.model = models.EncoderDecoder(arch)
+    task.model = models.EncoderDecoder(_architecture(config))
     return task
+
+
+def _architecture(config: ConfigDict) -> models.Architecture:
+    position = schemes.from_config(config.position.to_dict())
+    return models.Architecture(config.data.vocab_size, position, **config.model)
 
 
 def _batches(config: ConfigDict, pack_length: int, count: int) -> list[Batch]:
@@ -149,12 +169,12 @@ def _batches(config: ConfigDict, pack_length: int, count: int) -> list[Batch]:
     return [shuffled[i] for i in range(count)]
 
 
-def _trainer(config: ConfigDict, batches: Sequence[Batch]) -> Contender:
+def _trainer(task: Task, batches: Sequence[Batch]) -> Contender:
     """The trainer's own step on one device, with the copying of each batch to it."""
-    task, placement = _task(config), Jit(jax.devices()[:1])
+    config, placement = task.config, Jit(jax.devices()[:1])
     state = jax.jit(functools.partial(initial_state, task, config))(jax.random.key(0))
     state = placement.replicate(state)
-    rows = np.arange(len(batches[0]["source"]), dtype=np.int32)
+    rows = np.arange(count_rows(batches[0]), dtype=np.int32)
     jitted: Any = placement.compile(functools.partial(train_step, task, config))
     program = jitted.lower(state, None, *placement.split((batches[0], rows))).compile()
 
@@ -164,7 +184,7 @@ def _trainer(config: ConfigDict, batches: Sequence[Batch]) -> Contender:
             state, _, metrics = program(state, None, *placement.split((batch, rows)))
         return metrics
 
-    return Contender(run, temporary_bytes(program), tokens=_tokens(batches))
+    return Contender(run, temporary_bytes(program))
 
 
 def _tokens(batches: Sequence[Batch], side: str = "target") -> int:

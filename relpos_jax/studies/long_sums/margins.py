@@ -129,7 +129,8 @@ def _first_layer(
     scores = jnp.einsum("qhd,khd->hqk", q, k)[:, ids] * _query_factor(model, counts.sum(1))[:, None]
     weights = jax.nn.softmax(scores + jnp.log(counts))
     x = _after_attention(layer, embedded[ids], jnp.einsum("hqk,khd->qhd", weights, v))
-    return x, *second.self_attention.project(second.self_norm(x))
+    k, v = second.self_attention.project(second.self_norm(x))
+    return x, k, v
 
 
 def _after_attention(layer: Any, x: jax.Array, attended: jax.Array) -> jax.Array:

@@ -22,6 +22,13 @@ def test_the_papers_form_is_shaw_attention():
 
 
 @pytest.mark.slow
+def test_pytorch_s_fused_attention_and_ours_give_the_same_output_and_gradients():
+    pytest.importorskip("torch")
+    theirs, ours, _ = (x.run() for x in attention.causal((2, 9, 3, 4), "float32").values())
+    assert_close([x.detach().numpy() for x in jax.tree.leaves(theirs)], jax.tree.leaves(ours))
+
+
+@pytest.mark.slow
 def test_the_pytorch_peer_is_shaw_attention_with_keys_only():
     pytest.importorskip("transformers")
     from relpos_jax.diagnostics.benchmark import pytorch

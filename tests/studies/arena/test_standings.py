@@ -91,7 +91,7 @@ def test_rows_are_written_by_name_whatever_the_order_of_their_columns(tmp_path):
     assert Standings.stored(tmp_path) == table
 
 
-@pytest.mark.parametrize("name", Standings.stored().events)
+@pytest.mark.parametrize("name", events.MEASURES)
 def test_the_stored_standings_are_whole_fair_and_of_today_s_events(name, request):
     event, stored = events.Event(name), Standings.stored().only([name])
     if not event.measure.is_accuracy:
