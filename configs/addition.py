@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config = algorithmic.defaults()
     config.data.update(problem="coupled_addition", train_length=10, rows=32, buckets=2)
     config.data.update(test_length=0, test_lengths=(100, 1000), test_examples=100)
-    config.data.update(extra_train="coupled_unequal", train_examples=50_000)
+    config.data.update(extra_train="coupled_unequal,coupled_heavy", train_examples=50_000)
     config.evaluation.update(rows=20, stop_at_error=True)
     config.position.scheme = "shaw+crowding"
     config.position.shaw.update(clip=2, per_head=True)

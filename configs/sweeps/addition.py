@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from relpos_jax.config import load
 
-SEEDS = (10, 11, 12, 13, 14, 15, 16, 17, 18, 19)  # None had a part in choosing the settings.
+SEEDS = (20, 21, 22, 23, 24, 25, 26, 27, 28, 29)  # None had a part in choosing the settings.
 
 
 def get_config() -> ConfigDict:

@@ -1,4 +1,4 @@
-"""What does crowding give to addition? The first variant's runs are those of `sweeps/addition`."""
+"""Addition without the sums that are heavy with nines, and then without crowding too."""
 
 from collections.abc import Callable
 
@@ -6,11 +6,11 @@ from ml_collections import ConfigDict
 
 from relpos_jax.config import load
 
-SEEDS = (10, 11, 12)
+SEEDS = (10, 11, 12, 13, 14, 15, 16, 17, 18, 19)
 
 
 def get_config() -> ConfigDict:
-    return load("addition")
+    return load("addition", {"data.extra_train": "coupled_unequal"})
 
 
 def sweep(add: Callable[..., None]) -> None:

@@ -11,6 +11,8 @@ import numpy as np
 from scipy import stats
 
 from relpos_jax.metrics import intervals
+from relpos_jax.studies.arena import page
+from relpos_jax.studies.arena.standings import Standings
 
 RESULTS = Path(__file__).parents[2] / "results"
 Rows = Iterable[Sequence[str]]
@@ -158,15 +160,21 @@ def extreme(which: str, name: str, metric: str, *where: str) -> str:
     return format({"min": min, "max": max}[which](scores), ".1%")
 
 
-# Addition
+# The arena
 
-_SUMS = {
-    "1 to 10, as in training": "seen_accuracy",
-    **{f"{n:,}": f"accuracy_by_length.{n}" for n in (20, 100, 300, 1000)},
-    "1,000, with a shorter operand": "extra_tests.coupled_unequal.1000",
-    "1,000, with one carry through all": "extra_tests.coupled_carries.1000",
-    "1,000 nines, plus one digit": "extra_tests.coupled_nines.1000",
-}
+
+def standings() -> Rows:
+    return [list(row.values()) for row in page.overall(Standings.stored())]
+
+
+def events(column: str) -> Rows:
+    """Each scheme's scores with their intervals, in the order of the standings."""
+    stored = Standings.stored()
+    for scheme in stored.mean_ranks():
+        yield f"`{scheme}`", *(page.score(stored, scheme, x, column) for x in stored.events)
+
+
+# Addition
 
 
 def _percents(scores: Iterable[float]) -> str:
@@ -174,41 +182,20 @@ def _percents(scores: Iterable[float]) -> str:
 
 
 def sums(*names: str) -> Rows:
-    """A seed's cell has its run of each file."""
-    for label, metric in _SUMS.items():
-        scores = np.array([_seeds(name, metric) for name in names])
-        yield label, _percents([np.median(scores)]), *map(_percents, scores.T)
-
-
-def longer_sums(*lengths: str) -> Rows:
-    for digits in lengths:
-        names = (f"addition/longer/{digits}_digits_seed_{seed}" for seed in range(5))
-        scores = [_read(name)["unseen_accuracy"] for name in names]
-        yield f"{int(digits):,}", *(_percents([x]) for x in (np.median(scores), *scores))
-
-
-def ablation(name: str) -> Rows:
-    for variant in _variants(name):
-        yield variant, *(_percents(_seeds(name, x, variant=variant)) for x in [*_SUMS.values()][:4])
-
-
-def _errors(name: str) -> dict[int, list[bool]]:
-    """By length, whether the search found an error in each sum."""
-    found = _read(f"addition/xeon/{name}")["worst_by_length"]
-    return {int(digits): [x["margin"] < 0 for x in each] for digits, each in found.items()}
+    """A row for each variant of the sweeps, with the score of each seed."""
+    metrics = ("seen_accuracy", "accuracy_by_length.100", "accuracy_by_length.1000")
+    found = {variant: name for name in reversed(names) for variant in _variants(name)}
+    for variant, name in found.items():
+        yield variant, *(_percents(_seeds(name, x, variant=variant)) for x in metrics)
 
 
 def searched_sums() -> Rows:
-    seeds = [_errors(f"long_sums_seed_{seed}") for seed in range(5)]
-    for digits in max(seeds, key=len):
-        yield f"{digits:,}", *(str(x[digits].count(False)) if digits in x else "" for x in seeds)
-
-
-def errors_found() -> str:
-    scores = _seeds("addition/xeon/results", "accuracy_by_length.1000")
-    wrong = {seed: round(100 * (1 - x)) for seed, x in enumerate(scores) if x < 1}
-    found = sum(sum(_errors(f"searched_1000_seed_{seed}")[1000]) for seed in wrong)
-    return f"{found} of the {sum(wrong.values())}"
+    """For each seed and length, the sums with no error found, and the least margin."""
+    for path in sorted(RESULTS.glob("addition/searched/*.json")):
+        found = _read(f"addition/searched/{path.stem}")
+        margins = [[x["margin"] for x in each] for each in found["worst_by_length"].values()]
+        cells = [f"{sum(x >= 0 for x in each)} ({min(each):.1f})" for each in margins]
+        yield str(found["seed"]), *cells, *[""] * (3 - len(cells))
 
 
 # Phase shift

@@ -43,6 +43,15 @@ def coupled_nines(rng: Random, length: int) -> PositionedExample:
     return _sum(*rng.sample([[9] * length, [rng.randint(1, 9)]], 2))
 
 
+def coupled_heavy(rng: Random, length: int) -> PositionedExample:
+    """Each digit is turned into a 9 with even odds.
+
+    9 + 9 + 1 alone writes a 9 and carries, and a model may learn that last or never: among random
+    digits it is one column in 200.
+    """
+    return _sum(*([rng.choice((x, 9)) for x in _number(rng, length)] for _ in range(2)))
+
+
 def _number(rng: Random, size: int) -> list[int]:
     return [rng.randint(1, 9), *rng.choices(range(10), k=size - 1)] if size else []
 

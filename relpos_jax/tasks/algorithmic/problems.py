@@ -44,6 +44,7 @@ GENERATORS: dict[str, Generator] = {
         coupled.coupled_unequal,
         coupled.coupled_carries,
         coupled.coupled_nines,
+        coupled.coupled_heavy,
     )
 }
 

@@ -18,7 +18,7 @@ from tests.conformance import random_like
 from tests.tasks.algorithmic import toy
 
 ONE_DEVICE = jax.devices()[:1]
-SUMS = ("coupled_addition", "coupled_unequal", "coupled_carries", "coupled_nines")
+SUMS = ("coupled_addition", "coupled_unequal", "coupled_carries", "coupled_nines", "coupled_heavy")
 
 
 def drawn(name, lengths=(1, 2, 3, 8, 40)):
@@ -48,13 +48,15 @@ def test_a_position_holds_the_digits_of_one_power_of_ten(name):
 
 
 def test_each_kind_of_sum_is_what_its_name_says():
-    equal, unequal, carries, nines = ([operands(e) for _, e in drawn(x, (4,) * 9)] for x in SUMS)
+    kinds = ([operands(e) for _, e in drawn(x, (4,) * 9)] for x in SUMS)
+    equal, unequal, carries, nines, heavy = kinds
     assert all(1000 <= min(pair) <= max(pair) <= 9999 for pair in equal)
     sizes = {tuple(len(str(x).lstrip("0")) for x in pair) for pair in unequal}
     assert sizes == {pair for size in range(4) for pair in [(4, size), (size, 4)]}
     assert all(a % 10**s + b % 10**s == 10**s for a, b in carries for s in range(1, 5))
     assert len(set(map(tuple, carries))) > 300
     assert set(map(tuple, nines)) == {x for d in range(1, 10) for x in [(9999, d), (d, 9999)]}
+    assert str(heavy).count("9") / (8 * len(heavy)) == pytest.approx(0.55, abs=0.03)
 
 
 def test_sums_may_be_longer_than_python_prints_an_int():
@@ -87,7 +89,7 @@ def test_a_chosen_length_has_its_own_examples_and_training_has_no_longer_ones():
     assert len({example.prompt for _, example in draw("unseen", (30,))}) == 100
     sizes = [[len(str(x)) for x in operands(example)] for _, example in draw("train", (20,))]
     assert np.max(sizes) == 10
-    assert all(a == b for a, b in sizes[:50]) and sum(a != b for a, b in sizes[50:]) >= 40
+    assert all(a == b for a, b in sizes[:50]) and sum(a != b for a, b in sizes[50:100]) >= 40
 
 
 def places(length):
