@@ -192,7 +192,8 @@ class Stack(nn.Module):
         given: jax.Array | Consecutive | None = positions
         if past is None and tokens.positions is None and all(p.keeps_offsets for p in scheme.parts):
             # The fast path: within a segment, the positions have the offsets of the slots.
-            given = Consecutive(positions)
+            rows_are_alike = tokens.segment_ids is None and positions is counted
+            given = Consecutive(positions[:1] if rows_are_alike else positions)
             if tokens.segment_ids is not None and memory is None:
                 x = checks.poison(x, tokens.check_unbroken()[:, None, None])
 

@@ -55,5 +55,6 @@ class PoPE(Scheme):
         sin, cos = (x[:, :, None] for x in angles.sin_cos(side.positions, frequencies))
         real = cos * jnp.cos(phase) - sin * jnp.sin(phase)
         imaginary = sin * jnp.cos(phase) + cos * jnp.sin(phase)
-        magnitude = jax.nn.softplus(side.vectors)
-        return jnp.concatenate([magnitude * real, magnitude * imaginary], axis=-1)
+        # Stacked before they meet the batch, or a CPU works the sines out again for every row.
+        turns = jnp.stack([real, imaginary], axis=3)
+        return jax.lax.collapse(jax.nn.softplus(side.vectors)[:, :, :, None] * turns, 3)

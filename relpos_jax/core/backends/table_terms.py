@@ -42,11 +42,15 @@ def add_key_term(logits: Logits, inputs: AttentionInputs, tables: Tables) -> Log
         if (keys := _per_pair(tables.keys, inputs, labels)) is not None:
             found = inputs.einsum("bhqd,qkhd->bhqk", table_q, keys)
             others = tables.replace(keys=None)
+        if (bias := _per_pair(as_vectors, inputs, labels)) is not None:
+            found += bias[..., 0].transpose(2, 0, 1)
+            others = others.replace(bias=None)
         by_label = label_logits(inputs.einsum, table_q, others)
         return found if by_label is None else labels.add(found, by_label)
 
     if tables.keys is None and tables.bias is None:
         return logits
+    as_vectors = None if tables.bias is None else tables.bias[..., None]
     return logits + _with_labels(term, inputs.table_q.swapaxes(1, 2), inputs, tables, tables.keys)
 
 
