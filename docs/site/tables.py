@@ -181,11 +181,10 @@ def _percents(scores: Iterable[float]) -> str:
     return ", ".join(f"{100 * x:.0f}" for x in scores)
 
 
-def sums(*names: str) -> Rows:
-    """A row for each variant of the sweeps, with the score of each seed."""
+def sums(name: str) -> Rows:
+    """A row for each variant of a sweep, with the score of each seed."""
     metrics = ("seen_accuracy", "accuracy_by_length.100", "accuracy_by_length.1000")
-    found = {variant: name for name in reversed(names) for variant in _variants(name)}
-    for variant, name in found.items():
+    for variant in _variants(name):
         yield variant, *(_percents(_seeds(name, x, variant=variant)) for x in metrics)
 
 
