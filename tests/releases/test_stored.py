@@ -29,7 +29,8 @@ TIMINGS = ("training_seconds", "tokens_per_second", "seconds")
 def expected(request, tmp_path, monkeypatch):
     """Unpacks a release into the current folder, and gives what that release computed."""
     with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
+        archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     return json.loads(Path("expected.json").read_text())
 
