@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import sys
-import tarfile
 from pathlib import Path
 
 import jax
@@ -14,6 +13,7 @@ import pytest
 from relpos_jax import config, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from tests.releases import archives
 from tests.training.toy import assert_same
 from tests.training.with_files import command, contents
 
@@ -25,12 +25,10 @@ DECIMAL = re.compile(r"\d+\.\d+")
 TIMINGS = ("training_seconds", "tokens_per_second", "seconds")
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda x: x.name[:-7])
+@pytest.fixture(params=archives.RELEASES)
 def expected(request, tmp_path, monkeypatch):
     """Unpacks a release into the current folder, and gives what that release computed."""
-    with tarfile.open(request.param) as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
-        archive.extractall(tmp_path)
+    archives.unpack(request.param, tmp_path)
     monkeypatch.chdir(tmp_path)
     return json.loads(Path("expected.json").read_text())
 

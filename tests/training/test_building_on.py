@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import jax
@@ -16,6 +15,7 @@ from relpos_jax import config as configs
 from relpos_jax import models, pretrained, training
 from relpos_jax.errors import InputError
 from relpos_jax.models import Tokens
+from tests.releases import archives
 from tests.tables import unpadded
 from tests.training.toy import assert_same
 from tests.training.with_files import command, contents
@@ -34,8 +34,7 @@ TASKS = ["translation", *(pytest.param(name, marks=slow) for name in [*ENDINGS, 
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parents[1] / "releases/release_1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    archives.unpack("release_1", tmp_path)
     monkeypatch.chdir(tmp_path)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +18,7 @@ from relpos_jax.runs.folder import Folder
 from relpos_jax.sweeps import launch
 from relpos_jax.tasks.sources import Source
 from relpos_jax.training import caveats, lineage, warm_start, workspace
+from tests.releases import archives
 from tests.training import toy
 from tests.training.with_files import command
 
@@ -60,8 +60,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture
 def stored():
-    with tarfile.open(Path(__file__).parents[1] / "releases/release_2.tar.xz") as archive:
-        archive.extractall(filter="data")
+    archives.unpack("release_2")
 
 
 def test_what_a_grandparent_trained_on_is_counted_and_never_held_out():

@@ -4,7 +4,6 @@ import contextlib
 import json
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from relpos_jax.runs import code, neighbours
 from relpos_jax.schemes import SCHEMES
 from relpos_jax.tasks import TASKS, find
 from relpos_jax.training import evaluation
+from tests.releases import archives
 from tests.training import with_files
 from tests.training.with_files import command
 
@@ -132,8 +132,7 @@ def test_a_main_script_is_never_run_again():
     ],
 )
 def test_a_strangers_run_executes_nothing(run, changes, opens, monkeypatch):
-    with tarfile.open(Path(__file__).parents[1] / "releases/release_2.tar.xz") as archive:
-        archive.extractall(filter="data")
+    archives.unpack("release_2")
     Path("theirs.py").write_text("open('executed', 'w')")
     monkeypatch.syspath_prepend(".")
     find(run)  # Its module may be imported, as by an earlier run of a sweep.
