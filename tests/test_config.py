@@ -77,7 +77,7 @@ def test_a_bad_override_is_named(load, name, text, message):
         ("config.position.shaw.update(clpi=1)", "line 5: .*clpi"),
         ("config.train.steps = 'many'", "line 5: .*steps"),
         ("config = (", "not valid Python"),
-        ("return None", "must define get_config"),
+        ("return None", "get_config.* must return a ConfigDict"),
     ],
 )
 def test_a_mistake_in_a_file_is_named(load, line, message):

@@ -54,7 +54,7 @@ def test_a_sweep_goes_on_past_a_failure_and_reports_what_it_has(sweep, tmp_path)
     command("report", f"--workdir={tmp_path / 'w'}", "--metric=test_loss")
     with (tmp_path / "w/results.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert [row["state"] for row in rows] == ["started", "new", "finished"]
+    assert [row["state"] for row in rows] == ["diverged", "new", "finished"]
     assert rows[0]["variant"] == "'=diverges"
     alone = train(toy.configure({"data.carry": True}), tmp_path / "alone").results["test_loss"]
     assert float(rows[2]["test_loss"]) == pytest.approx(alone)

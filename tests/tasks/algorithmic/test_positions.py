@@ -186,7 +186,7 @@ def test_the_bundled_config_learns_to_add_longer_numbers(tmp_path):
     run = training.train(configs.load("addition", changes), tmp_path, devices=ONE_DEVICE)
     scores = {"coupled_addition": run.results["accuracy_by_length"], **run.results["extra_tests"]}
     assert list(scores) == list(SUMS) and scores["coupled_addition"]["12"] >= 0.8
-    for split, name in zip(("unseen", "extra_1", "extra_2", "extra_3"), SUMS, strict=True):
+    for split, name in zip(("unseen", *(f"extra_{i}" for i in range(1, 5))), SUMS, strict=True):
         rows = outputs.read(run.task.folder, split)
         sums = (f"{sum(operands(row)):013}"[::-1] for row in rows)
         right = [row.output.split() == [*x, "<eos>"] for row, x in zip(rows, sums, strict=True)]

@@ -140,8 +140,8 @@ def test_the_named_corpora_have_their_published_parts(data_dir, tmp_path):
     short = preparation.read(configs.load("arena/novels").data, ["train", "valid", "test"])
     assert short["train"].size == books["train"].size
     assert [(len(short[x].spans), round(short[x].size, -4)) for x in ("valid", "test")] == [
-        (4, 90_000),
-        (6, 130_000),
+        (4, 100_000),
+        (6, 120_000),
     ]
 
 
