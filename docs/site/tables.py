@@ -167,13 +167,6 @@ def standings() -> Rows:
     return [list(row.values()) for row in page.overall(Standings.stored())]
 
 
-def events(column: str) -> Rows:
-    """Each scheme's scores with their intervals, in the order of the standings."""
-    stored = Standings.stored()
-    for scheme in stored.mean_ranks():
-        yield f"`{scheme}`", *(page.score(stored, scheme, x, column) for x in stored.events)
-
-
 # Addition
 
 

@@ -18,9 +18,7 @@ from tests.training.toy import assert_same
 from tests.training.with_files import command, contents
 
 RUNS = ["translation", "language_model", "dependency", "algorithmic", "classification", "retrofit"]
-ONLY_RELEASE_2 = pytest.mark.parametrize(
-    "expected", [Path(__file__).with_name("release_2.tar.xz")], indirect=True, ids=[""]
-)
+ONLY_RELEASE_2 = pytest.mark.parametrize("expected", ["release_2"], indirect=True, ids=[""])
 DECIMAL = re.compile(r"\d+\.\d+")
 TIMINGS = ("training_seconds", "tokens_per_second", "seconds")
 

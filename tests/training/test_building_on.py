@@ -60,7 +60,8 @@ def test_evaluating_gives_the_runs_scores_and_on_other_data_those_of_that_data(n
     before, own = contents("runs"), opened(name).results
     again = training.evaluate(f"runs/{name}", **one())
     assert again.results.keys() >= own.keys()
-    unrecorded = ("test_in_training", "train_longest", "bytes", "bits_per_byte")  # by release 1
+    # Release 1 did not record these.
+    unrecorded = ("test_in_training", "train_longest", "bytes", "per_byte", "baseline_accuracy")
     found = {
         x: number for x, number in numbers(again.results).items() if not x.endswith(unrecorded)
     }

@@ -68,7 +68,7 @@ def overall(standings: Standings) -> list[dict[str, str]]:
             "Longer": f"{longer[scheme].mean:.1f}",
         }
         | {
-            f"{event}, longer": score(standings, scheme, event, "longer").partition(" ±")[0]
+            f"{event}, longer": _score(standings, scheme, event, "longer").partition(" ±")[0]
             for event in standings.events
         }
         for scheme, rank in standings.mean_ranks().items()
@@ -117,7 +117,7 @@ def _verdict(standings: Standings, control: Standings) -> str:
 
 
 def _both(standings: Standings, event: str) -> str:
-    return " and ".join(score(standings, CONTROL, event, column) for column in SCORES)
+    return " and ".join(_score(standings, CONTROL, event, column) for column in SCORES)
 
 
 def _of_event(standings: Standings, event: str) -> list[str]:
@@ -125,14 +125,14 @@ def _of_event(standings: Standings, event: str) -> list[str]:
 
     def row(scheme: str) -> dict[str, str]:
         own = standings.of(scheme, event)
-        first, sliding = own.results[0], score(standings, scheme, event, "baseline")
+        first, sliding = own.results[0], _score(standings, scheme, event, "baseline")
         scored = [math.isfinite(x["valid_as_trained"] + x["valid_longer"]) for x in own.trials]
         if scored and not any(scored):
             return {"Scheme": f"`{scheme}`", "As trained": f"all {len(scored)} trials diverged"}
         return {
             "Scheme": f"`{scheme}`",
-            "As trained": score(standings, scheme, event, "as_trained"),
-            "Longer": score(standings, scheme, event, "longer"),
+            "As trained": _score(standings, scheme, event, "as_trained"),
+            "Longer": _score(standings, scheme, event, "longer"),
             "Longer, sliding": "" if measure.is_accuracy else sliding,
             "Time": "".join(f"{cost['time']:.2f}" for cost in own.costs),
             "MiB": "".join(f"{cost['mib']:.0f}" for cost in own.costs),
@@ -160,7 +160,7 @@ def _baseline(standings: Standings, event: str) -> float:
     return min(filter(math.isfinite, means), default=math.nan)
 
 
-def score(standings: Standings, scheme: str, event: str, column: str) -> str:
+def _score(standings: Standings, scheme: str, event: str, column: str) -> str:
     scores, is_accuracy = standings.scores(scheme, event, column), MEASURES[event].is_accuracy
     if lost := sum(not math.isfinite(x) for x in scores):
         return f"{lost} of {len(scores)} diverged"
