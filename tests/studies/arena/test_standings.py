@@ -97,9 +97,9 @@ def test_the_stored_standings_are_whole_fair_and_of_today_s_events(name, request
     if not event.measure.is_accuracy:
         request.getfixturevalue("data_dir")
     assert {row["fingerprint"] for row in stored.results} == {event.fingerprint}
-    assert stored.schemes == [x for x in entrants.ENTRANTS if x in Standings.stored().schemes]
+    assert stored.schemes == list(entrants.ENTRANTS)
     settings = operator.itemgetter("rate", "spelled", "rate_factor")
-    for entrant in map(entrants.ENTRANTS.get, stored.schemes):
+    for entrant in entrants.ENTRANTS.values():
         own = stored.of(entrant.name, name)
         assert [row["seed"] for row in own.results] == [0, 1, 2] and len(own.costs) == 1
         grid = entrant.grid(entrant.candidates({}, event.length), event.config[entrants.RATE])
