@@ -59,7 +59,8 @@ def step(overrides: dict[str, Any]) -> Contenders:
     contenders = {}
     for name in ("sinusoidal", "shaw"):
         config = configs.load("multi30k", {**overrides, "position.scheme": name})
-        contenders[name] = _trainer(_task(config), _batches(config, config.data.pack_length, 1))
+        batches = _batches(config, config.data.pack_length, 1)
+        contenders[name] = _trainer(_task(config), batches).of_tokens(_tokens(batches))
     return contenders
 
 
@@ -74,7 +75,7 @@ def language_model_step(dtype: str) -> Contenders:
             data.vocab_size, size=(data.rows, data.segment_length), dtype=np.int32
         )
         batch = {"inputs": ids, "targets": ids, "weights": np.ones(ids.shape, np.float32)}
-        contenders[name] = _trainer(task, [batch])
+        contenders[name] = _trainer(task, [batch]).of_tokens(ids.size)
     return contenders
 
 

@@ -37,7 +37,7 @@ def test_the_command_writes_its_table_and_plot(tmp_path):
     found = json.loads((tmp_path / "results.json").read_text())["cases"]
     attention, step = ({row["name"]: row for row in case["rows"]} for case in found)
     assert len(attention) == 7 and attention["PyTorch, no positions"]["ratio"] == 1
-    assert list(step) == ["sinusoidal", "shaw"]
+    assert list(step) == ["sinusoidal", "shaw"] and step["shaw"]["tokens_per_second"] > 0
     written = unpadded((tmp_path / "report.md").read_text())
     assert all(f"| {name} |" in written for name in (*attention, *step))
     assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
