@@ -60,12 +60,11 @@ def test_evaluating_gives_the_runs_scores_and_on_other_data_those_of_that_data(n
     before, own = contents("runs"), opened(name).results
     again = training.evaluate(f"runs/{name}", **one())
     assert again.results.keys() >= own.keys()
-    # Release 1 did not record these.
+    found, recorded = numbers(again.results), numbers(own)
+    assert {x: found[x] for x in recorded} == pytest.approx(recorded, rel=1e-4)
+    # Release 1 did not record these for every task.
     unrecorded = ("test_in_training", "train_longest", "bytes", "per_byte", "baseline_accuracy")
-    found = {
-        x: number for x, number in numbers(again.results).items() if not x.endswith(unrecorded)
-    }
-    assert found == pytest.approx(numbers(own), rel=1e-4)
+    assert all(x.endswith(unrecorded) for x in found.keys() - recorded.keys())
     if name == "algorithmic":
         other = training.evaluate("runs/algorithmic", {"data.test_examples": 3}, **one())
         assert list(other.results["examples_by_length"].values()) == [1, 1, 1, 2, 1]
