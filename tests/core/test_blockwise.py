@@ -18,7 +18,7 @@ AT = np.array([[0, 1, 3, 4, 9]])
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"], indirect=True)
 @pytest.mark.parametrize(
-    ("queries", "keys", "count"), [(5, 9, 5), (4, 3, 7), (3, 4, 2), (3, 4, WIDE_BAND)]
+    ("queries", "keys", "count"), [(5, 9, 5), (4, 3, 5), (4, 3, 7), (3, 4, 2), (3, 4, WIDE_BAND)]
 )
 def test_a_band_is_its_labels_at_every_corner(platform, queries, keys, count):
     rng = np.random.default_rng(0)

@@ -128,16 +128,35 @@ class Band:
         columns = jnp.arange(1, self.count - 1) + jnp.arange(x.shape[2])[:, None] - self.corner
         return columns, (columns >= 0) & (columns < x.shape[3])
 
-    def _flat_indices(self, x: ByKey) -> Int[Array, "b h q r"]:
-        columns, inside = self._columns(x)
-        rows = jnp.arange(0, x.size, x.shape[3]).reshape(*x.shape[:3], 1)
-        return jnp.where(inside, rows + columns, x.size)
+    def _windows(self, x: ByKey) -> tuple[Int[Array, "n 1"], Int[Array, " n"]]:
+        """Where each row's diagonals start in `x.ravel()`, moved to lie inside it, and by how much.
+
+        A CPU moves a row's diagonals much faster as one window than one by one. A window may reach
+        into the next row, with zeros. Of those that hold anything, only the two outermost move.
+        """
+        rows = jnp.arange(0, x.size, x.shape[3]).reshape(x.shape[:3])
+        starts = (rows + self._columns(x)[0][:, 0]).ravel()
+        inside = starts.clip(0, x.size - (self.count - 2))
+        return inside[:, None], inside - starts
 
     def _scatter(self, to: ByKey, diagonals: ByLabel) -> ByKey:
-        return to.ravel().at[self._flat_indices(to)].add(diagonals, mode="drop").reshape(to.shape)
+        if not 0 < self.count - 2 <= to.shape[3]:
+            return self._skew(to, diagonals)
+        starts, moved = self._windows(to)
+        windows = jnp.where(self._columns(to)[1], diagonals, 0).reshape(len(starts), -1)
+        axes = jax.lax.ScatterDimensionNumbers((1,), (), (0,))
+        flat = jax.lax.scatter_add(to.ravel(), starts, _roll_ends(windows, -moved), axes)
+        return flat.reshape(to.shape)
 
     def _gather(self, x: ByKey) -> ByLabel:
-        return x.ravel().at[self._flat_indices(x)].get(mode="fill", fill_value=0)
+        if not 0 < self.count - 2 <= x.shape[3]:
+            return self._unskew(x)
+        starts, moved = self._windows(x)
+        axes = jax.lax.GatherDimensionNumbers((1,), (), (0,))
+        windows = jax.lax.gather(x.ravel(), starts, axes, (self.count - 2,), mode="clip")
+        return jnp.where(
+            self._columns(x)[1], _roll_ends(windows, moved).reshape(*x.shape[:3], -1), 0
+        )
 
     def _skew(self, to: ByKey, diagonals: ByLabel) -> ByKey:
         return to + self._skewed(to, diagonals)
@@ -156,6 +175,12 @@ class Band:
     def _unskew(self, x: ByKey) -> ByLabel:
         diagonals = jnp.zeros_like(x, shape=(*x.shape[:3], self.count - 2))
         return jax.linear_transpose(functools.partial(self._skewed, x), diagonals)(x)[0]
+
+
+def _roll_ends(rows: Float[Array, "n r"], shifts: Int[Array, " n"]) -> Float[Array, "n r"]:
+    for i in {0, len(rows) - 1}:
+        rows = rows.at[i].set(jnp.roll(rows[i], shifts[i]))
+    return rows
 
 
 @dataclasses.dataclass

@@ -35,7 +35,7 @@ GPU_TILE_LOGITS = 2**26
 
 GPU_LEAST_TILE = 256
 
-SLAB_LOGITS = 2**17
+SLAB_LOGITS = 2**18
 """On a CPU, small tiles of several rows and heads are taken together, up to this many logits."""
 
 
@@ -95,7 +95,8 @@ def _fold(
         part = Operands(
             slab.take(queries), keys.take(k), keys.take(v), slab.of_terms(terms), slab.take(extras)
         )
-        return step(state, slab, OnlineSoftmax(part, slab.take(pairs), tiling, target.precision))
+        softmax = OnlineSoftmax(part, slab.take(pairs), tiling, target.precision, target.platform)
+        return step(state, slab, softmax)
 
     # A function's parameters cannot be cut by head.
     counts = [heads] if pairs.has_params else counts

@@ -65,6 +65,7 @@ class OnlineSoftmax:
     pairs: Pairs
     tiling: Tiling
     precision: Any
+    platform: str
 
     def forward(self) -> Results:
         queries, k, v, terms, extras = self.operands
@@ -109,8 +110,7 @@ class OnlineSoftmax:
             d_z, mean = (jnp.where(is_new, block.take(x, 2), 0) for x in (d_out, means))
             of_block = block.take(extras, 2)
             by_label, pull_logits = jax.vjp(self._label_logits, block_q, terms)
-            _, pull_values = jax.vjp(self._add_label_values, d_z, masses, terms)
-            _, d_masses, d_terms = pull_values(d_z)
+            d_masses, d_terms = self._pull_label_values(d_z, masses, terms)
 
             def step(state: tuple[Operands, ByLabel], tile: Tile) -> tuple[Operands, ByLabel]:
                 logits, pull_finish = jax.vjp(
@@ -126,8 +126,8 @@ class OnlineSoftmax:
                 d_logits, d_terms, d_extras = pull_finish(d_logits)
 
                 d_q, d_by_label = self._sums(tile, d_logits, k, by_label)
-                d_k = self._sum_over_queries(block_q.q, d_logits)
-                d_v = self._sum_over_queries(d_z, kept)
+                d_k = self._sum_over_queries(block_q.q, d_logits, k.shape[1])
+                d_v = self._sum_over_queries(d_z, kept, k.shape[1])
                 old, old_by_label = state
                 new = Operands(
                     old.queries._replace(q=old.queries.q + d_q),
@@ -162,10 +162,12 @@ class OnlineSoftmax:
         einsum = functools.partial(product, dtype=self.operands.k.dtype, precision=self.precision)
         return grouped(einsum, spec, a, b)
 
-    def _sum_over_queries(self, x: jax.Array, weights: jax.Array) -> jax.Array:
-        """Sums over the query heads of a group too."""
-        x, weights = (y.reshape(*self.operands.k.shape[:2], -1, y.shape[3]) for y in (x, weights))
-        return self._einsum("bhqd,bhqk->bhdk", x, weights)
+    def _sum_over_queries(self, x: jax.Array, y: jax.Array, heads: int) -> jax.Array:
+        """The transpose of `x` times `y`. It sums adjacent heads too, until `heads` are left."""
+        x, y = (z.reshape(len(z), heads, -1, z.shape[3]) for z in (x, y))
+        # On a CPU, XLA would fold the transposes on both sides into a much slower product.
+        apart = jax.lax.optimization_barrier if self.platform == "cpu" else lambda x: x
+        return apart(self._einsum("bhdq,bhqk->bhdk", apart(x.swapaxes(2, 3)), y))
 
     def _tiles(self, block: Block, step: Callable[[Any, Tile], Any], state: Any) -> Any:
         return self.tiling.fold_tiles(block, self.pairs, self.operands.terms.tables, step, state)
@@ -185,6 +187,22 @@ class OnlineSoftmax:
             if mass is not None and tables.values is not None:
                 out += self._einsum("bhqr,rhd->bhqd", mass, tables.values)
         return out
+
+    def _pull_label_values(
+        self, d_out: jax.Array, masses: ByLabel, terms: Terms
+    ) -> tuple[ByLabel, Terms]:
+        """The gradients of `_add_label_values`."""
+        d_terms, d_masses, d_tables = _zeros(terms), [], []
+        for tables, zeros, mass in zip(terms.tables, d_terms.tables, masses, strict=True):
+            d_mass = d_values = None
+            if mass is not None and tables.values is not None:
+                d_mass = self._einsum("bhqd,rhd->bhqr", d_out, tables.values)
+                each = self._sum_over_queries(mass, d_out, mass.shape[1])
+                each = each.reshape(len(each), tables.values.shape[1], -1, *each.shape[2:])
+                d_values = each.sum((0, 2)).swapaxes(0, 1)
+            d_masses.append(d_mass)
+            d_tables.append(zeros.replace(values=d_values))
+        return tuple(d_masses), d_terms.replace(tables=tuple(d_tables))
 
     def _products(self, tile: Tile, x: jax.Array, y: jax.Array, by_label: ByLabel) -> jax.Array:
         """x[i] . y[j] + by_label[i, r]: the logits forward, and the weights' gradient backward."""
