@@ -125,6 +125,9 @@ def consecutive_rows(queries: Side, keys: Side) -> Bool[Array | np.ndarray, " #b
         ids.append(xp.broadcast_to(1 if side.segment_ids is None else side.segment_ids, shape))
     drift, segment = xp.hstack(drifts), xp.hstack(ids)
     if keys.segment_ids is not None:
+        if xp is jnp and drift.shape[1] <= counting.BY_PAIRS:
+            differs = drift[:, :, None] != drift[:, None]
+            return ~(counting.same_segment(segment) & differs).any((1, 2))
         segment, drift = counting.sorted_by_first(segment, drift)
     together = (segment[:, 1:] == segment[:, :-1]) & (segment[:, 1:] != 0)
     return ~(together & (drift[:, 1:] != drift[:, :-1])).any(1)

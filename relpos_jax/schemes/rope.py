@@ -148,8 +148,9 @@ class RoPE(Scheme):
         before, turning, after = jnp.split(x, [start, start + 2 * len(frequencies)], axis=-1)
         pair_axis = -1 if self.interleaved else -2
         pairs = turning.reshape(*x.shape[:-1], *((-1, 2) if self.interleaved else (2, -1)))
-        a, b = jnp.unstack(pairs, axis=pair_axis)
-        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=pair_axis)
+        # (a, b) becomes (a cos - b sin, b cos + a sin). Stacking a's and b's results is slower.
+        own, other = jnp.stack([cos, cos], pair_axis), jnp.stack([-sin, sin], pair_axis)
+        turned = pairs * own + jnp.flip(pairs, pair_axis) * other
         turned = (scalings.gain(self) * turned).reshape(turning.shape).astype(x.dtype)
         return jnp.concatenate([before, turned, after], axis=-1)
 

@@ -8,9 +8,9 @@ import pytest
 
 import relpos_jax as rp
 from relpos_jax.core.sides import consecutive_rows
-from relpos_jax.schemes import Side
+from relpos_jax.schemes import Side, counting
 from tests import oracle
-from tests.conformance import assert_close, check, operands
+from tests.conformance import assert_close, check, operands, override
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
@@ -21,6 +21,20 @@ GAPPED = PACKED + [[0], [1]] * (np.arange(19) > 10)
 KERNELS = [pytest.param("pallas_tpu", marks=pytest.mark.slow)]
 
 
+@pytest.fixture(params=[0, counting.BY_PAIRS], ids=["sorted", "by_pairs"])
+def both_ways(request, monkeypatch):
+    override(monkeypatch, counting, "BY_PAIRS", request.param)
+
+
+@pytest.mark.parametrize("counted", [True, np.arange(9) % 3 > 0])
+def test_hidden_segments_are_counted_as_by_hand(counted, both_ways):
+    ids, counts = np.random.default_rng(0).integers(-1, 3, (20, 9)), np.broadcast_to(counted, 9)
+    expected = [[(x != 0) * counts[:i][r[:i] == x].sum() for i, x in enumerate(r)] for r in ids]
+    found = jax.jit(lambda ids: counting.count_earlier(ids, counted))(ids)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("with_ids", [True, False])
 def test_a_row_is_consecutive_if_every_pair_in_a_segment_has_the_offset_of_its_slots(with_ids):
     """The segments are in pieces and in no order, and the queries have positions of their own."""

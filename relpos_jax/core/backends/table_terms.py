@@ -43,7 +43,7 @@ def add_key_term(logits: Logits, inputs: AttentionInputs, tables: Tables) -> Log
             found = inputs.einsum("bhqd,qkhd->bhqk", table_q, keys)
             others = tables.replace(keys=None)
         if (bias := _per_pair(as_vectors, inputs, labels)) is not None:
-            found += bias[..., 0].transpose(2, 0, 1)
+            found += _in_every_row(bias[..., 0].transpose(2, 0, 1), len(found))
             others = others.replace(bias=None)
         by_label = label_logits(inputs.einsum, table_q, others)
         return found if by_label is None else labels.add(found, by_label)
@@ -52,6 +52,16 @@ def add_key_term(logits: Logits, inputs: AttentionInputs, tables: Tables) -> Log
         return logits
     as_vectors = None if tables.bias is None else tables.bias[..., None]
     return logits + _with_labels(term, inputs.table_q.swapaxes(1, 2), inputs, tables, tables.keys)
+
+
+def _in_every_row(x: Float[Array, "h q k"], rows: int) -> Logits:
+    """A CPU sums the gradient over the rows much faster as a product than as a reduction."""
+
+    def by_product(x: jax.Array) -> Logits:
+        ones = jnp.ones((rows, 1), x.dtype)
+        return jnp.matmul(ones, x.reshape(1, -1), precision="highest").reshape(rows, *x.shape)
+
+    return jax.lax.platform_dependent(x, cpu=by_product, default=lambda x: x[None].repeat(rows, 0))
 
 
 def meeting_keys(

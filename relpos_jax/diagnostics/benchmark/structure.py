@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax import schemes
+from relpos_jax.core.positions import Consecutive
 from relpos_jax.diagnostics.benchmark import attention
 from relpos_jax.diagnostics.benchmark.attention import Shape
 from relpos_jax.diagnostics.benchmark.race import Contender, Contenders, pytorch_peers
@@ -34,7 +35,10 @@ def clipped(shape: Shape, dtype: str) -> Contenders:
 
 
 def given_positions(shape: Shape, dtype: str) -> Contenders:
-    """Rows packed with two sequences, whose positions restart and are hidden by `jit`."""
+    """Rows packed with two sequences, whose positions restart. `jit` hides all the numbers.
+
+    The baseline is a model's call, which promises that each segment is in one piece.
+    """
     scheme, (batch, length) = attention.named("shaw"), shape[:2]
     ids, positions = np.divmod(np.tile(np.arange(length, dtype=np.int32), (batch, 1)), length // 2)
     arrays = [jnp.asarray(x, dtype) for x in attention.operands(shape)]
@@ -43,7 +47,11 @@ def given_positions(shape: Shape, dtype: str) -> Contenders:
         return attention.both_ways(attention.with_scheme(scheme, **places))(*operands)
 
     packed = {"kv_segment_ids": ids + 1}
-    calls = {"default positions": packed, "given positions": packed | {"kv_positions": positions}}
+    calls = {
+        "promised by a model": packed | {"kv_positions": Consecutive(positions)},
+        "default positions": packed,
+        "given positions": packed | {"kv_positions": positions},
+    }
     params = attention.parameters(scheme, shape)
     return {x: Contender.compile(step, y, *arrays, params) for x, y in calls.items()}
 
