@@ -94,7 +94,7 @@ def beam_search(
         )
         next_log_probs = jax.nn.log_softmax(logits).reshape(batch, beam_size, vocab) + ban
         candidates = (search.log_probs[..., None] + next_log_probs).reshape(batch, -1)
-        log_probs, chosen = jax.lax.top_k(candidates, beam_size)
+        log_probs, chosen = _best(candidates, beam_size)
         parents, token = jnp.divmod(chosen, vocab)
         ids = search.ids[rows[:, None], parents].at[:, :, search.length].set(token)
         length = search.length + 1
@@ -136,3 +136,13 @@ def beam_search(
         start = start._replace(past=jax.tree.map(jnp.zeros_like, jax.eval_shape(step, start).past))
     end = jax.lax.while_loop(lambda search: (search.log_probs > -jnp.inf).any(), step, start)
     return end.best_ids, checks.poison(end.best_score, unpacked)
+
+
+def _best(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k` of each row. For one, a CPU is much faster with two plain reductions."""
+    if count > 1:
+        return jax.lax.top_k(scores, count)
+    places = jnp.arange(scores.shape[1], dtype=jnp.float32)
+    is_beaten = scores < scores.max(1, keepdims=True)
+    first = jnp.where(is_beaten, jnp.inf, places).min(1, keepdims=True).astype(jnp.int32)
+    return jnp.take_along_axis(scores, first, 1), first
