@@ -1,18 +1,30 @@
-"""The form that "auto" takes on a CPU for many short rows."""
+"""The form that "auto" takes on a CPU for many rows."""
 
 import jax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import relpos_jax as rp
-from tests.conformance import assert_close, operands
+from relpos_jax.core.backends import dense_cpu
+from tests.conformance import assert_close, check, operands, override
 
 slow = pytest.mark.slow
 
 
+@pytest.mark.parametrize(
+    "scheme", [rp.Shaw(2), rp.Shaw(4, per_head=True) + rp.T5Bias(), rp.DeBERTa(4, 8) + rp.RoPE()]
+)
+def test_rows_too_long_to_halve_are_the_literal_formula(scheme, monkeypatch):
+    override(monkeypatch, dense_cpu, "LONGEST", 4)
+    arrays = operands(scheme, 4, 7, 9, 4, 2)
+    check(scheme, arrays | {x: arrays[x][:, :, :2] for x in "kv"}, "dense_cpu", causal=True)
+
+
 @slow
+@pytest.mark.parametrize("longest", [4, 5])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_halves_have_second_derivatives(dtype):
+def test_it_has_second_derivatives(dtype, longest, monkeypatch):
+    override(monkeypatch, dense_cpu, "LONGEST", longest)
     scheme = rp.Shaw(2)
     arrays = jax.tree.map(lambda x: x.astype(dtype), operands(scheme, 4, 5, 5, 2, 4))
 
