@@ -6,6 +6,9 @@ Run it as `make reference`. It raises if something public is not described.
 import argparse
 import ast
 import dataclasses
+import inspect
+import itertools
+import random
 import re
 import textwrap
 from collections.abc import Iterator
@@ -16,6 +19,7 @@ from docs.site import docstrings
 from docs.site.docstrings import ROOT
 from relpos_jax import config, models, pretrained, schemes, tasks
 from relpos_jax.storage import bundled
+from relpos_jax.tasks.algorithmic import problems
 from tests.releases import surface
 
 _NOTE = "<!-- Made by `make reference`. To change it, change the docstrings. -->"
@@ -141,7 +145,7 @@ def configs() -> Iterator[str]:
     yield _table({x: v for x, v in common.items() if x.count(".") < 2}, texts)
     yield "## Schemes"
     yield "A scheme's options are the fields `position.NAME.OPTION`. Only those in use are read."
-    yield "\n".join(["| Name | Class | Options |", "|---|---|---|", *map(_scheme, schemes.SCHEMES)])
+    yield "\n".join(map(_scheme, schemes.SCHEMES))
     for name in tasks.TASKS:
         kind = tasks.find(name)
         defaults = surface.resolve(f"relpos_jax.tasks.{name}.defaults")
@@ -150,6 +154,7 @@ def configs() -> Iterator[str]:
         yield from (f"## {name}", _table(config.flatten(kind.defaults()), texts))
         yield "Its `results.json` has:"
         yield docstrings.listed(docstrings.entries(kind.__doc__, "Results"))
+    yield from _problems()
     yield "## Bundled configs"
     files = bundled.files("configs").items()
     summaries = {x: ast.get_docstring(ast.parse(file.read_bytes())) or "" for x, file in files}
@@ -175,7 +180,28 @@ def _scheme(name: str) -> str:
         raise ValueError(f"The docstring of {kind.__name__} does not describe {unknown}.")
     listed = ", ".join(f"`{option}={value!r}`" for option, value in options.items())
     link = f"[`{kind.__name__}`](python.md#rp{kind.__name__.lower()})"
-    return f"| `{name}` | {link} | {listed} |"
+    return f"- `{name}`, {link}: {_summary(kind)}" + f" Options: {listed}." * bool(listed)
+
+
+def _problems() -> Iterator[str]:
+    yield "## Problems"
+    yield (
+        "These are the values of `data.problem`, each with an example of length 2. There is also "
+        "`scan`, whose length counts the actions in its answer."
+    )
+    for module, named in itertools.groupby(
+        problems.GENERATORS.items(), lambda entry: inspect.getmodule(entry[1])
+    ):
+        rows = []
+        for name, generate in named:
+            prompt, answer, _ = generate(random.Random(0), 2)
+            rows.append(f"- **{name}**: `{prompt}` gives `{answer}`. {_summary(generate)}".strip())
+        yield from (inspect.getdoc(module) or "", "\n".join(rows))
+
+
+def _summary(described: Any) -> str:
+    """The first paragraph of a docstring, on one line."""
+    return docstrings.markdown(" ".join((described.__doc__ or "").split("\n\n")[0].split()))
 
 
 def pages() -> dict[str, str]:

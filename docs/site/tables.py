@@ -171,7 +171,9 @@ def standings() -> Rows:
 
 
 def _percents(scores: Iterable[float]) -> str:
-    return ", ".join(f"{100 * x:.0f}" for x in scores)
+    """Equal scores are counted, from the best down."""
+    counts = collections.Counter(f"{100 * x:.0f}" for x in sorted(scores, reverse=True))
+    return ", ".join(x if count == 1 else f"{x} ({count} seeds)" for x, count in counts.items())
 
 
 def sums(name: str) -> Rows:
@@ -233,9 +235,9 @@ def contexts(name: str, *factors: str) -> Rows:
 # Time and memory
 
 
-def _cases(folder: str, title: str) -> list[dict[str, Any]]:
-    """The rows, by name, of each case of a benchmark whose title starts so."""
-    cases = (x for x in _read(f"{folder}/results")["cases"] if x["title"].startswith(title))
+def _cases(title: str) -> list[dict[str, Any]]:
+    """The rows, by name, of each case of the benchmark whose title starts so."""
+    cases = (x for x in _read("benchmark/results")["cases"] if x["title"].startswith(title))
     return [{row["name"]: row for row in case["rows"]} for case in cases]
 
 
@@ -243,45 +245,33 @@ def _mib(row: Any) -> str:
     return "" if row["temporary_bytes"] is None else f"{row['temporary_bytes'] / 2**20:,.0f}"
 
 
-def ratios(folder: str, title: str, *names: str) -> Rows:
-    """A column of times for each such case, and the memory of the last. All rows by default."""
-    cases = _cases(folder, title)
-    for name in names or cases[0]:
+def ratios(title: str, *names: str) -> Rows:
+    """A column of times for each such case, and the memory of the last."""
+    cases = _cases(title)
+    for name in names:
         yield name, *(f"{case[name]['ratio']:.2f}" for case in cases), _mib(cases[-1][name])
 
 
-def ratio(folder: str, title: str, name: str) -> str:
-    return " and ".join(f"{case[name]['ratio']:.2f}" for case in _cases(folder, title))
+def ratio(title: str, name: str) -> str:
+    *others, last = (f"{case[name]['ratio']:.2f}" for case in _cases(title))
+    return " and ".join(filter(None, [", ".join(others), last]))
 
 
-def memory(folder: str, name: str) -> str:
-    return _mib(_cases(folder, "Memory")[0][name])
+def memory(name: str) -> str:
+    return _mib(_cases("Memory")[0][name])
 
 
-def beside_pytorch(folder: str) -> Rows:
-    ((*trainers,), (ours, *_, theirs)) = (
-        _cases(folder, title)[0].values() for title in ("Trainer", "Decoding")
-    )
-    for label, rows, key, style in [
-        ("Training, target tokens a second", trainers[:2], "tokens_per_second", ",.0f"),
-        ("Share of the peak of matrix products", trainers[:2], "share_of_peak", ".0%"),
-        ("Greedy decoding, tokens a second", [ours, theirs], "tokens_per_second", ",.0f"),
-    ]:
-        yield label, *(format(row[key], style) for row in rows)
+def rate(title: str, name: str) -> str:
+    return f"{_cases(title)[0][name]['tokens_per_second']:,.0f}"
 
 
-def structure(folder: str) -> Rows:
+def structure() -> Rows:
     inputs = {
-        "Causal": "4,096 tokens, causal",
+        "Causal attention": "4,096 tokens, causal",
+        "Sinks": "",
         "Disentangled": "2,048 tokens",
         "A grid": "4 grids of 32 × 32",  # noqa: RUF001
     }
     for title, label in inputs.items():
-        yield from ((label, *row[:2]) for row in list(ratios(folder, title))[1:])
-
-
-def beside_transformers(*labels: str) -> Rows:
-    for label in labels:
-        folder = f"benchmark_pretrained/{label.lower().replace(', ', '_')}"
-        times = (f"{x['rows'][1]['ratio']:.2f}" for x in _read(f"{folder}/results")["cases"])
-        yield f"[{label}](../../results/{folder}/report.md)", *times
+        for i, (name, row) in enumerate(list(_cases(title)[0].items())[1:]):
+            yield "" if i else label, name, f"{row['ratio']:.2f}"

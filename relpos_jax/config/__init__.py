@@ -146,7 +146,9 @@ def consent(trust_code: bool, source: str | None = None) -> None:
     code.trusted.set(trust_code)
     code.allowed.set(())
     if source:
-        code.allowed.set(code.named_by(load(source).to_dict()))
+        # A file that only registers a scheme will do.
+        config = load(source) if (file := find(source)).suffix == ".json" else of_script(file)
+        code.allowed.set(() if config is None else code.named_by(config.to_dict()))
 
 
 def of_record(record: Mapping[str, Any]) -> ConfigDict:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import queue
@@ -64,7 +65,7 @@ def run(
     for slot in slots:
         free.put(slot)
     started: list[subprocess.Popen[bytes]] = []
-    starting, stopping = threading.Lock(), threading.Event()
+    starting, stopping, count = threading.Lock(), threading.Event(), itertools.count(1)
 
     def fails(job: Job) -> bool:
         slot = free.get()
@@ -94,7 +95,7 @@ def run(
             job.failure = _last_words(job.log, start)
         if not stopping.is_set():
             word = "FAILED:" if has_failed else "Diverged:" if has_lost else "Finished"
-            logger.info("%s %s", word, job.title)
+            logger.info("%s %s (%d so far)", word, job.title, next(count))
         return has_failed
 
     with futures.ThreadPoolExecutor(len(slots)) as threads:

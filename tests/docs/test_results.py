@@ -13,10 +13,9 @@ FIGURE = re.compile(r"(?<![\d.])(?<!arXiv )\d+(?:\.\d+(?!\d|\.\d)%?|%)")
 NUMBER = re.compile(r"(?<![\w.,])(?<![a-zA-Z]-)\d+(?:[.,]\d+)*%?")
 LINK = re.compile(r"\]\((\S+?)(?:#\S*)?\)")
 NOT_MEASURED_HERE = {
-    "translation": "41.02 2.6 0.1 3.5 4.5",
-    "length": "0.1 6% 80% 77%",
+    "translation": "41.02 2.6 3.5",
+    "length": "0.1 80% 77%",
     "addition": "0.1",
-    "phase_shift": "0.8",
     "pretrained": "0.1 0.9 11.41",
 }
 """Published scores, and settings."""

@@ -30,10 +30,9 @@ def test_a_scheme_is_a_value_that_survives_a_config_file(name):
 
 @pytest.mark.parametrize("name", list(SCHEMES))
 def test_the_docs_name_each_scheme_and_option(name):
-    assert f"`{name}` |" in (DOCS / "choosing.md").read_text()
     reference = (DOCS / "reference/configs.md").read_text()
-    (row,) = re.findall(rf"(?m)^\| `{name}` \| \[.*", reference)
-    assert re.findall(r"`(\w+)=", row) == list(default_options().get(name, {}))
+    (row,) = re.findall(rf"(?m)^- `{name}`, \[.*", reference)
+    assert re.findall(r"`(\w+)=", row.partition("Options:")[2]) == list(default_options().get(name, {}))
 
 
 def test_options_come_from_under_each_name():

@@ -76,6 +76,9 @@ def test_every_way_into_a_run_imports_its_scheme():
     forget()
     command("evaluate", "--workdir=run", "--config=code/mine.py", "--output=scores.json")
     forget()
+    command("export", "--model=run", "--config=code/stretching.py", "--output=exported")
+    assert Path("exported/relpos.safetensors").exists()
+    forget()
     flags = ("--config.train.init_from=run", "--config.position.scheme=shaw", "--trust_code")
     command("train", "--config=run/config.json", "--workdir=second", *flags)
     assert json.loads(Path("second/config.json").read_text())[code.KEY] == {}
