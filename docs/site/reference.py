@@ -196,7 +196,7 @@ def _problems() -> Iterator[str]:
         for name, generate in named:
             prompt, answer, _ = generate(random.Random(0), 2)
             rows.append(f"- **{name}**: `{prompt}` gives `{answer}`. {_summary(generate)}".strip())
-        yield from (inspect.getdoc(module) or "", "\n".join(rows))
+        yield from (_summary(module), "\n".join(rows))
 
 
 def _summary(described: Any) -> str:

@@ -32,7 +32,9 @@ def test_a_scheme_is_a_value_that_survives_a_config_file(name):
 def test_the_docs_name_each_scheme_and_option(name):
     reference = (DOCS / "reference/configs.md").read_text()
     (row,) = re.findall(rf"(?m)^- `{name}`, \[.*", reference)
-    assert re.findall(r"`(\w+)=", row.partition("Options:")[2]) == list(default_options().get(name, {}))
+    assert re.findall(r"`(\w+)=", row.partition("Options:")[2]) == list(
+        default_options().get(name, {})
+    )
 
 
 def test_options_come_from_under_each_name():

@@ -48,7 +48,7 @@ def given_positions(shape: Shape, dtype: str) -> Contenders:
 
     packed = {"kv_segment_ids": ids + 1}
     calls = {
-        "promised by a model": packed | {"kv_positions": Consecutive(positions)},
+        "promised by a model": packed | {"kv_positions": Consecutive(jnp.asarray(positions))},
         "default positions": packed,
         "given positions": packed | {"kv_positions": positions},
     }
