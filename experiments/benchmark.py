@@ -11,7 +11,7 @@ Suites:
   decoding       tokens a second, likewise
   causal         only if named: causal attention at three lengths, beside PyTorch if installed
   step_pretrain  only if named: a language model's step with Shaw attention, beside one with RoPE
-  structure      only if named: windows and the newer schemes on a long causal text, DeBERTa
+  structure      only if named: windows and other schemes on a long causal text, DeBERTa
                  beside transformers, clipped RoPE, a grid, and given positions
   scans          only if named: Sink, CoPE and StickBreaking at 4,096 causal tokens
   pretrained     only if named: --model scoring and generating, beside transformers
