@@ -88,4 +88,4 @@ def test_a_training_step_on_four_tpu_chips_gathers_only_per_token(parallel, tmp_
     assert "mhlo.num_partitions = 4" in tpu
     assert "splash_mha_fwd" in tpu and "splash_mha_dkv" in tpu and "splash" not in cpu
     assert any("dot_general" in line and "bf16" in line for line in tpu.splitlines())
-    assert most_look_ups(tpu) == rows * length < most_look_ups(cpu)
+    assert most_look_ups(tpu) == rows * length

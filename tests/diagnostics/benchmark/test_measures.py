@@ -70,8 +70,8 @@ def test_a_published_model_and_its_peer_do_the_same_work(tmp_path):
 
 @pytest.mark.slow
 def test_the_given_positions_are_the_default_ones():
-    default, given = structure.given_positions((2, 8, 1, 4), "float32").values()
-    assert_close(given.run(), default.run())
+    promised, default, given = structure.given_positions((2, 8, 1, 4), "float32").values()
+    assert_close([promised.run(), given.run()], [default.run()] * 2)
 
 
 @pytest.mark.slow
