@@ -158,7 +158,7 @@ def configs() -> Iterator[str]:
     yield "## Bundled configs"
     files = bundled.files("configs").items()
     summaries = {x: ast.get_docstring(ast.parse(file.read_bytes())) or "" for x, file in files}
-    yield docstrings.listed({x: " ".join(y.split("\n\n")[0].split()) for x, y in summaries.items()})
+    yield docstrings.listed({x: _first_paragraph(y) for x, y in summaries.items()})
 
 
 def _table(defaults: dict[str, Any], texts: dict[str, str]) -> str:
@@ -200,8 +200,11 @@ def _problems() -> Iterator[str]:
 
 
 def _summary(described: Any) -> str:
-    """The first paragraph of a docstring, on one line."""
-    return docstrings.markdown(" ".join((described.__doc__ or "").split("\n\n")[0].split()))
+    return docstrings.markdown(_first_paragraph(described.__doc__ or ""))
+
+
+def _first_paragraph(text: str) -> str:
+    return " ".join(text.split("\n\n")[0].split())
 
 
 def pages() -> dict[str, str]:

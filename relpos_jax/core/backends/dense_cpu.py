@@ -16,7 +16,10 @@ from relpos_jax.core.backends.spans import Span
 from relpos_jax.core.inputs import Attended, AttentionInputs
 
 LONGEST = 64
-"""Longer rows are not halved, and gain only if their heads are at most half as wide as this."""
+"""Longer rows are not halved."""
+
+WIDEST = 32
+"""Longer rows gain only if their heads are no wider than this."""
 
 LEAST_LOGITS = 2**17
 """With fewer, all this costs more to compile than it saves."""
@@ -25,7 +28,7 @@ LEAST_LOGITS = 2**17
 def suits(inputs: AttentionInputs) -> bool:
     (batch, queries, heads, width), keys = inputs.q.shape, inputs.k.shape[1]
     many = batch * heads * queries * keys >= LEAST_LOGITS and queries > 1 and batch > 3
-    gains = _is_short(inputs) or width <= LONGEST // 2
+    gains = _is_short(inputs) or width <= WIDEST
     # Halving a batch that is split over devices would send rows between them.
     return many and gains and all(mesh.size <= 1 for mesh in meshes.around(inputs.q))
 
