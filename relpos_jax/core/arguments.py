@@ -10,7 +10,7 @@ import numpy as np
 
 from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds, row_keys
-from relpos_jax.core.positions import Consecutive, Counted, kind_of, reads
+from relpos_jax.core.positions import Counted, kind_of, reads
 from relpos_jax.errors import InputError, checks
 from relpos_jax.schemes.base import Params, Scheme, chunk_sizes
 from relpos_jax.schemes.counting import namespace
@@ -67,7 +67,7 @@ def side(
         # Numbers in NumPy are known even under `jit`, for as long as they stay there.
         return value.astype(np.int32) if isinstance(value, np.ndarray) else narrow
 
-    promised, coordinates = isinstance(positions, Consecutive), None
+    coordinates = None
     whole = (positions is None or isinstance(positions, Counted)) and segment_ids is None
     slots = jnp.arange(keys - length, keys, dtype=jnp.int32)
     if isinstance(positions, Counted):
@@ -83,8 +83,7 @@ def side(
         positions = None
     positions = integers(f"{name}_positions", positions)
     segment_ids = integers(f"{name}_segment_ids", segment_ids)
-    known: dict[str, Any] = dict(whole=whole, coordinates=coordinates, consecutive=promised)
-    return Side(vectors, positions, slots, segment_ids, **known), valid
+    return Side(vectors, positions, slots, segment_ids, whole=whole, coordinates=coordinates), valid
 
 
 def _check_is_read(name: str, coordinates: Any, scheme: Scheme) -> None:

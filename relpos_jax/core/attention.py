@@ -15,7 +15,7 @@ from relpos_jax.core.cache import Cache
 from relpos_jax.core.dropout import DropoutSeeds
 from relpos_jax.core.hooks import Hooks
 from relpos_jax.core.inputs import Attended, AttentionInputs, Pairs
-from relpos_jax.core.positions import Counted
+from relpos_jax.core.positions import Consecutive, Counted
 from relpos_jax.core.visibility import Visibility
 from relpos_jax.errors import checks
 from relpos_jax.schemes.base import Params, Scheme
@@ -128,6 +128,7 @@ def attention(
         scheme=scheme,
         scale=arguments.scale(scale, head_dim),
         causal=bool(causal),
+        promised=isinstance(kv_positions, Consecutive) and q_positions is None,
         dropout_rate=dropout_rate,
         return_weights=bool(return_weights),
         precision=precision,
@@ -163,6 +164,7 @@ def _attend(
     scheme: Scheme,
     scale: float,
     causal: bool,
+    promised: bool,
     dropout_rate: float,
     return_weights: bool,
     precision: jax.lax.PrecisionLike,
@@ -172,12 +174,14 @@ def _attend(
     """Under `jit` a bad value cannot raise. So `valid` gathers which queries [#b, #q] have none."""
     hooks, mask = Hooks(scheme, params, queries.vectors.shape[2], scale), by_pair["mask"]
     dtype = jnp.result_type(queries.vectors, keys.vectors, v)
-    is_given = any(x.positions is not None and not x.consecutive for x in (queries, keys))
+    is_given = not promised and any(x.positions is not None for x in (queries, keys))
 
     # 1. Prepare each side's tokens.
     queries = queries.replace(vectors=jnp.asarray(queries.vectors, products.wide(dtype)))
     keys = keys.replace(vectors=jnp.asarray(keys.vectors, dtype))
-    queries, keys = sides.with_defaults(queries, keys, cache, causal, hooks.goes_by_offsets)
+    queries, keys, consecutive = sides.with_defaults(
+        queries, keys, cache, causal, promised, hooks.goes_by_offsets
+    )
     queries, keys, v = sides.without_unused(queries, keys, v, mask, cached=cache is not None)
     q, queries, keys = hooks.prepare(queries, keys, cached=cache is not None)
 
@@ -217,7 +221,7 @@ def _attend(
     )
     inputs = folding.fold(inputs, factor)
     if cache is None:
-        inputs = _by_slots_if_right(inputs, queries, keys)
+        inputs = _by_slots_if_right(inputs, consecutive)
     backends.check(implementation, inputs, by_part, keys.segment_ids)
     report.note(implementation, scheme, inputs, sequence_axis)
     if sequence_axis is None:
@@ -254,11 +258,11 @@ def _pairs(
     )
 
 
-def _by_slots_if_right(inputs: AttentionInputs, queries: Side, keys: Side) -> AttentionInputs:
+def _by_slots_if_right(inputs: AttentionInputs, consecutive: Any) -> AttentionInputs:
     """The fast paths take offsets from slots. If `jit` hides whether they may, both paths stay."""
     pairs = inputs.pairs
     reads_offsets = inputs.terms._reads_offsets or pairs.visibility.window is not None
-    rows = sides.consecutive_rows(queries, keys) if reads_offsets else True
+    rows = consecutive if reads_offsets else True
     if isinstance(rows, jax.core.Tracer):
         return inputs.replace(pairs=pairs.replace(consecutive_rows=rows.reshape(-1, 1, 1, 1)))
     return inputs.with_slot_offsets() if np.all(rows) else inputs

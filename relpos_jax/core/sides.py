@@ -14,44 +14,43 @@ from relpos_jax.schemes.side import Side
 
 
 def with_defaults(
-    queries: Side, keys: Side, cache: Cache | None, causal: bool, by_offsets: bool
-) -> tuple[Side, Side]:
-    """Gives both their positions, and the queries their segments.
+    queries: Side, keys: Side, cache: Cache | None, causal: bool, promised: bool, by_offsets: bool
+) -> tuple[Side, Side, Bool[Array | np.ndarray, " #b"]]:
+    """Gives both their positions, and the queries their segments. Returns `consecutive_rows` too.
 
-    `by_offsets` says that the scheme cannot tell positions from slots with the same offsets.
+    `promised` says that all rows are consecutive, and `by_offsets` that the scheme cannot tell
+    positions from slots with the same offsets.
     """
     _check_pairing(queries, keys, causal)
-    is_counted = keys.positions is None and queries.positions is None and cache is None
+    is_counted = keys.positions is None and queries.positions is None
     if cache is not None:
         ids = jnp.ones_like(keys.slots)[None] if keys.segment_ids is None else keys.segment_ids
-        keys = keys.replace(segment_ids=ids, consecutive=False, whole=False)
+        keys = keys.replace(segment_ids=ids, whole=False)
         if keys.positions is None:
             at = positions.continue_positions(cache.positions, cache.segment_ids, ids)
             keys = keys.replace(positions=at)
     elif keys.positions is None and keys.segment_ids is None:
         queries, keys = (_at_slots(x) if x.positions is None else x for x in (queries, keys))
+        promised = is_counted
     elif keys.positions is None:
         keys = keys.replace(positions=counting.count_earlier(keys.segment_ids))
         if queries.positions is None and queries.segment_ids is not None:
             own = positions.query_positions(queries.segment_ids, keys.segment_ids, causal)
             queries = queries.replace(positions=own)
-    queries = _last_of(keys, queries)
+    whole = queries.whole and keys.whole and not causal
+    queries, keys = (x.replace(whole=whole) for x in (_last_of(keys, queries), keys))
 
     if cache is not None:
         queries, keys = (x.replace(slots=x.slots + cache.index) for x in (queries, keys))
-    elif by_offsets:
-        is_promised = queries.consecutive and keys.consecutive
-        rows = (is_counted or is_promised) and consecutive_rows(queries, keys)
-        if not isinstance(rows, jax.core.Tracer) and np.all(rows):
-            queries, keys = _at_slots(queries), _at_slots(keys)  # One row then serves them all.
-    whole = queries.whole and keys.whole and not causal
-    return queries.replace(whole=whole), keys.replace(whole=whole)
+        return queries, keys, np.zeros(1, bool)
+    rows = np.ones(1, bool) if promised else consecutive_rows(queries, keys)
+    if by_offsets and (is_counted or promised) and isinstance(rows, np.ndarray) and rows.all():
+        queries, keys = _at_slots(queries), _at_slots(keys)  # One row then serves them all.
+    return queries, keys, rows
 
 
 def _last_of(keys: Side, queries: Side) -> Side:
     """Fills in what the queries lack from the last keys."""
-    if queries.positions is None:
-        queries = queries.replace(consecutive=keys.consecutive)
     count = len(queries.slots)
     for name in ("segment_ids", "positions", "coordinates"):
         if getattr(queries, name) is None and (of_keys := getattr(keys, name)) is not None:
@@ -77,7 +76,7 @@ def _check_pairing(queries: Side, keys: Side, causal: bool) -> None:
 
 
 def _at_slots(side: Side) -> Side:
-    return side.replace(positions=side.slots[None], consecutive=True)
+    return side.replace(positions=side.slots[None])
 
 
 def without_unused(
@@ -113,8 +112,6 @@ def consecutive_rows(queries: Side, keys: Side) -> Bool[Array | np.ndarray, " #b
     That is so if position - slot is the same throughout each segment, even one in several pieces.
     The answer is in NumPy, and so known when compiling, unless `jit` hides the numbers.
     """
-    if queries.consecutive and keys.consecutive:
-        return np.ones(1, bool)
     given = [x for side in (queries, keys) for x in (side.positions, side.segment_ids)]
     xp = counting.namespace(*given)
     rows, drifts, ids = max(len(x) for x in given if x is not None), [], []

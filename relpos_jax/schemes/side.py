@@ -40,8 +40,6 @@ class Side(struct.PyTreeNode):
     """Real positions, or those with several axes. `positions` then count the tokens."""
     alone: dict[str, jax.Array] = struct.field(default_factory=dict)
     """The keys as each part that reads them prepares them, if others change them too."""
-    consecutive: bool = struct.field(pytree_node=False, default=False)
-    """Whether the positions are known to rise by 1 from slot to slot within each segment."""
 
     @property
     def real(self) -> Bool[Array, "#b n"]:
