@@ -14,6 +14,8 @@ from relpos_jax.models.tokens import Tokens, check_tokens, check_unpacked
 from relpos_jax.models.transformers import EncoderDecoder
 from relpos_jax.schemes.base import overrides
 
+_BLOCK = 32
+
 
 class _Search(NamedTuple):
     length: Int[Array, ""]
@@ -139,10 +141,14 @@ def beam_search(
 
 
 def _best(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """`lax.top_k` of each row. For one, a CPU is much faster with two plain reductions."""
-    if count > 1:
+    """`lax.top_k` of each row, which is slow on long ones, from the blocks with the top maxima."""
+    rows, length = scores.shape
+    if length <= count * _BLOCK:
         return jax.lax.top_k(scores, count)
-    places = jnp.arange(scores.shape[1], dtype=jnp.float32)
-    is_beaten = scores < scores.max(1, keepdims=True)
-    first = jnp.where(is_beaten, jnp.inf, places).min(1, keepdims=True).astype(jnp.int32)
-    return jnp.take_along_axis(scores, first, 1), first
+    padded = jnp.pad(scores, [(0, 0), (0, -length % _BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(rows, -1, _BLOCK)
+    # In order, so that the first of equal scores still wins.
+    chosen = jnp.sort(jax.lax.top_k(blocks.max(2), count)[1])
+    within = jnp.take_along_axis(blocks, chosen[..., None], 1).reshape(rows, -1)
+    best, places = jax.lax.top_k(within, count)
+    return best, jnp.take_along_axis(chosen, places // _BLOCK, 1) * _BLOCK + places % _BLOCK

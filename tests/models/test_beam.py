@@ -85,6 +85,32 @@ def test_a_narrow_beam_is_a_plain_loop_that_never_stops_early(beam_size):
     assert {ids[-1] == EOS for ids in found} == {True, False}
 
 
+@pytest.mark.parametrize(("beam_size", "tied"), [(1, False), (3, False), (3, True)])
+def test_a_large_vocabulary_is_searched_like_a_small_one(beam_size, tied):
+    """Of equally likely tokens the first wins. The last row has an id that is out of range."""
+    vocab, source = 150, Tokens(np.array([[3, 4, 4], [149, 4, 3], [150, 3, 3]]))
+    model, variables = literal.tiny(EncoderDecoder, small("shaw"), 0, vocab, num_layers=1)
+    if tied:
+        variables = jax.tree.map(np.array, variables)
+        table = variables["params"]["embedding"]["table"]
+        table[75:] = table[:75]
+    options = dict(bos=BOS, eos=EOS, max_length=3, beam_size=beam_size, alpha=0, banned=(EOS,))
+    ids, scores = jax.jit(functools.partial(beam_search, model, **options))(variables, source)
+    for row in range(2):
+        encoded, beams = literal.encode(model, variables, source.ids[row].tolist()), {(): 0.0}
+        for _ in range(3):
+            longer = {}
+            for start, before in beams.items():
+                logits = literal.logits(model, variables, [BOS, *start], encoded=encoded)[-1]
+                each = enumerate(literal.log_softmax(logits))
+                longer |= {(*start, i): before + x for i, x in each if i != EOS}
+            beams = dict(sorted(longer.items(), key=lambda x: -round(x[1], 9))[:beam_size])
+        best = next(iter(beams))
+        assert tuple(ids[row].tolist()) == best
+        assert_close(scores[row], beams[best])
+    assert np.isnan(scores[2])
+
+
 def test_a_model_that_never_ends_still_returns_its_likeliest_text():
     def likeliest(seed, row, limit):
         return max(itertools.product(WORDS, repeat=limit), key=lambda ids: score(seed, row, ids, 0))
