@@ -21,7 +21,6 @@ class Learned(Scheme):
     """
 
     name = "learned"
-    in_attention = False
 
     max_length: int = 512
     _: dataclasses.KW_ONLY

@@ -25,9 +25,7 @@ class RandomPositions(Scheme):
     """
 
     name = "random"
-    in_attention = False
     keeps_offsets = False
-    stands_alone = False
 
     max_position: int = 2048
     _: dataclasses.KW_ONLY

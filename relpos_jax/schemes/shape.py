@@ -22,9 +22,7 @@ class SHAPE(Scheme):
     """
 
     name = "shape"
-    in_attention = False
     keeps_offsets = True
-    stands_alone = False
 
     max_offset: int = 100
     _: dataclasses.KW_ONLY

@@ -26,7 +26,6 @@ class Sinusoidal(Scheme):
     """
 
     name = "sinusoidal"
-    in_attention = False
 
     convention: str = "interleaved"
 

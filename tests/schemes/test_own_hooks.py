@@ -13,6 +13,7 @@ from relpos_jax.schemes import PairScore, Terms, TokenTable
 from tests import oracle
 from tests.conformance import assert_close, check, operands
 from tests.core.conftest import small_tiles  # noqa: F401
+from tests.models import literal
 
 IDS = np.array([[1] * 7 + [2] * 13, [0] * 3 + [1] * 17])
 DAMPING = (np.arange(8) / 8 + 0.4) / 1.4
@@ -154,6 +155,19 @@ def test_two_rotations_that_clash_still_give_a_packed_sequence_what_it_gets_alon
     x = operands(scheme, 1, 20, 20, 2, 8)["q"]
     packed = jax.jit(lambda x: rp.attention(x, x, x, scheme, kv_segment_ids=IDS[:1]))(x)
     assert_close(packed[:, 7:], jax.jit(lambda x: rp.attention(x, x, x, scheme))(x[:, 7:]))
+
+
+@pytest.mark.parametrize("base", [rp.Sinusoidal, rp.Learned, rp.SHAPE, rp.RandomPositions])
+def test_a_subclass_of_a_scheme_of_the_input_may_act_in_attention_too(base):
+    class Both(base):
+        def terms(self, params, num_heads, scale):
+            return rp.ALiBi().terms(params, num_heads, scale)
+
+    def logits(scheme):
+        model, variables = literal.tiny(rp.models.Decoder, scheme, num_layers=1)
+        return jax.jit(model.apply)(variables, rp.models.Tokens(np.arange(5)[None]))
+
+    assert_close(logits(Both()), logits(base() + rp.ALiBi()))
 
 
 class WidensOneSide(rp.NoPE):

@@ -248,7 +248,7 @@ def test_random_offsets_act_in_training_alone(tmp_path, gpt2):
 def test_the_stored_description_keeps_every_scheme(tmp_path, gpt2):
     model = pretrained.load(gpt2)
     for name in schemes.SCHEMES:
-        named = name if schemes.SCHEMES[name].stands_alone else f"sinusoidal+{name}"
+        named = name if schemes.SCHEMES[name]().stands_alone else f"sinusoidal+{name}"
         position = schemes.from_config({"scheme": named, "shaw": {"clip": (3, 0)}})
         model = model.replace(arch=dataclasses.replace(model.arch, position=position))
         description.write(model, epath.Path(tmp_path))

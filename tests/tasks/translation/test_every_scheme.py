@@ -21,7 +21,7 @@ SHARED = [
     "sinusoidal+random+xl+rope",
 ]
 NAMES = SHARED + [
-    name if scheme.stands_alone else f"sinusoidal+{name}"
+    name if scheme().stands_alone else f"sinusoidal+{name}"
     for name, scheme in SCHEMES.items()
     if not (scheme.needs_edges or scheme.needs_causal) and name not in "+".join(SHARED).split("+")
 ]
