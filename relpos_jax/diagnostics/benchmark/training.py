@@ -11,7 +11,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from relpos_jax import config as configs
-from relpos_jax import models, schemes
+from relpos_jax import models
 from relpos_jax.data import batching, layouts
 from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.vocabulary import BOS, EOS
@@ -24,6 +24,7 @@ from relpos_jax.diagnostics.benchmark.race import (
     race,
     temporary_bytes,
 )
+from relpos_jax.pretrained import vocabularies
 from relpos_jax.tasks.base import Batch, Task
 from relpos_jax.tasks.language_model import LanguageModel
 from relpos_jax.tasks.translation import Translation
@@ -70,7 +71,7 @@ def language_model_step(dtype: str) -> Contenders:
     for name in ("rope", "shaw"):
         config = configs.load("pretrain", {"position.scheme": name, "model.dtype": dtype})
         task, data = LanguageModel(config, epath.Path()), config.data
-        task.model = models.Decoder(_architecture(config))
+        task.tokenizer = vocabularies.of_ids(data.vocab_size - 1)
         ids = np.random.default_rng(0).integers(
             data.vocab_size, size=(data.rows, data.segment_length), dtype=np.int32
         )
@@ -145,13 +146,8 @@ def _pytorch(arch: models.Architecture) -> Any:
 def _task(config: ConfigDict) -> Translation:
     task = Translation(config, epath.Path())
     # Setting the model spares the task a vocabulary.
-    task.model = models.EncoderDecoder(_architecture(config))
+    task.model = models.EncoderDecoder(task._architecture(config.data.vocab_size))
     return task
-
-
-def _architecture(config: ConfigDict) -> models.Architecture:
-    position = schemes.from_config(config.position.to_dict())
-    return models.Architecture(config.data.vocab_size, position, **config.model)
 
 
 def _batches(config: ConfigDict, pack_length: int, count: int) -> list[Batch]:

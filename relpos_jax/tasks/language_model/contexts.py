@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from relpos_jax.models import Architecture
 from relpos_jax.schemes import Scheme
 
 RESTARTS = (
@@ -45,3 +46,18 @@ def obstacle(scheme: Scheme, context: Context) -> str | None:
     if context.memory and any(part.keeps_offsets is False for part in scheme.parts):
         return "a memory needs consecutive positions, and the scheme spreads them out"
     return None
+
+
+def possible(scheme: Scheme, config: ConfigDict) -> list[Context]:
+    """The context of training, and those of evaluation that the scheme can read in."""
+    named = (x for x in of_evaluation(config).values() if not obstacle(scheme, x))
+    return list(dict.fromkeys([of_training(config), *named]))
+
+
+def notes(arch: Architecture, config: ConfigDict) -> list[str]:
+    """What a reader of the perplexities has to know."""
+    obstacles = {name: obstacle(arch.position, x) for name, x in of_evaluation(config).items()}
+    found = [f"There is no perplexity for {name}: {x}." for name, x in obstacles.items() if x]
+    if any(context.memory for context in possible(arch.position, config)):
+        found += [RESTARTS] * arch.position.is_absolute(arch.features)
+    return found
