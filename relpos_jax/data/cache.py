@@ -10,12 +10,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import filelock
 import numpy as np
 import tqdm
 from etils import epath
 
-from relpos_jax.errors import InputError
 from relpos_jax.storage import atomic, paths
 
 logger = logging.getLogger(__name__)
@@ -24,13 +22,9 @@ Output = Iterable[tuple[int, Mapping[str, bytes]]]
 """How many bytes of text have been dealt with, and what to append to each file for them."""
 
 _MAKERS = (
-    "data/cache",
-    "data/corpus",
-    "data/documents",
-    "data/text",
-    "pretrained/tokenizer",
-    "pretrained/vocabularies",
-    "tasks/language_model/preparation",
+    *("data/cache", "data/corpus", "data/documents", "data/jsonl", "data/text"),
+    *("data/vocabulary", "data/words", "pretrained/tokenizer", "pretrained/vocabularies"),
+    *("runs/examples", "tasks/language_model/named", "tasks/language_model/preparation"),
 )
 """After an edit to one of these modules, the same key might give other files."""
 _PROGRESS, _SAVE_EVERY_SECONDS = "progress.json", 5
@@ -49,16 +43,10 @@ def built(
     if _progress(folder)[0] == steps:
         return folder
     logger.info("%s, once for all runs.", title)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        bar = tqdm.tqdm(None, title, total, False, unit="B", unit_scale=True, disable=None)
-        with filelock.FileLock(folder / "lock"), bar:
-            _build(folder, step, steps, bar)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder.parent}: {error.strerror}. Make room there, or set "
-            "XDG_CACHE_HOME to another folder."
-        ) from None
+    bar = tqdm.tqdm(None, title, total, False, unit="B", unit_scale=True, disable=None)
+    with bar, paths.in_cache("corpora", name):
+        folder.mkdir(exist_ok=True)
+        _build(folder, step, steps, bar)
     return folder
 
 

@@ -1,7 +1,6 @@
 """WMT14 as tensorflow-datasets (TFDS) stores it: prepared once, then read in ranges of pairs."""
 
 import hashlib
-import importlib.util
 import logging
 import os
 from typing import Any
@@ -10,7 +9,7 @@ from etils import epath
 
 from relpos_jax.data import text
 from relpos_jax.data.parallel import Pairs
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.storage import atomic, paths
 
 logger = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class Split:
                 f"WMT14 needs en and one of {', '.join(_LANGUAGES)}."
             )
         self._sides, self._name = (source, target), name
-        require("wmt", "tensorflow_datasets", "importlib_resources")
+        checks.installed("WMT14", "wmt", "tensorflow_datasets", "importlib_resources")
         self._folder = _locate(target if source == "en" else source)
         self._builder = _open(self._folder)
 
@@ -74,7 +73,7 @@ def prepare(language: str, root: epath.PathLike | None = None) -> epath.Path:
 
     Returns their folder. `root` is by default the user's cache.
     """
-    require("prepare", "tensorflow_datasets", "importlib_resources")
+    checks.installed("WMT14", "prepare", "tensorflow_datasets", "importlib_resources")
     root = epath.Path(root).expanduser() if root else paths.cache()
     if paths.is_remote(root):
         raise InputError(
@@ -83,7 +82,8 @@ def prepare(language: str, root: epath.PathLike | None = None) -> epath.Path:
         )
     folder = _folder(root, language)
     if not folder.exists():
-        require("prepare", "tensorflow")  # TFDS unpacks archives and sorts large splits with it.
+        # TFDS unpacks archives and sorts large splits with it.
+        checks.installed("WMT14", "prepare", "tensorflow")
         import tensorflow_datasets as tfds
         from tensorflow_datasets.core.download.download_manager import NonMatchingChecksumError
         from tensorflow_datasets.translate.wmt14 import Wmt14Translate
@@ -101,16 +101,6 @@ def prepare(language: str, root: epath.PathLike | None = None) -> epath.Path:
             ) from None
     _open(folder)
     return folder
-
-
-def require(extra: str, *modules: str) -> None:
-    """Raises `InputError` unless the modules, which come with one of our extras, are installed."""
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise InputError(
-                f"WMT14 needs {module}, which is not installed. Install relpos-jax with its "
-                f"extra: in a checkout, pip install '.[{extra}]'."
-            )
 
 
 def _folder(root: epath.Path, language: str) -> epath.Path:

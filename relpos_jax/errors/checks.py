@@ -1,5 +1,6 @@
 """Checks of arguments, with errors that name the argument, its value and the remedy."""
 
+import importlib.util
 import numbers
 from collections.abc import Collection
 from typing import Any
@@ -44,6 +45,16 @@ def rate(name: str, value: float) -> None:
 def choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in tuple(choices):
         raise InputError(f"{name} is {value!r}; choose from {', '.join(map(str, choices))}.")
+
+
+def installed(user: str, extra: str, *modules: str) -> None:
+    """Checks for modules that come with one of the package's extras."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise InputError(
+                f"{user} needs {module}, which is not installed. Install relpos-jax with its "
+                f"extra: in a checkout, pip install '.[{extra}]'."
+            )
 
 
 def array(name: str, value: Any, kind: Any, **axes: int | None) -> None:

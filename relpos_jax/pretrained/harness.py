@@ -13,16 +13,13 @@ from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from relpos_jax import models
 from relpos_jax.errors import InputError, RunError, checks
-from relpos_jax.pretrained import generation
+from relpos_jax.pretrained import generation, passes
 from relpos_jax.pretrained.generation import Ids
 from relpos_jax.pretrained.model import Model
+from relpos_jax.pretrained.passes import LOGITS_AT_ONCE
 
 logger = logging.getLogger(__name__)
-
-# All the logits of a batch would take more memory than the model.
-_LOGITS_AT_ONCE = 256
 
 
 class HarnessModel(TemplateLM):
@@ -136,10 +133,11 @@ class HarnessModel(TemplateLM):
         for row, (own, count) in enumerate(batch):
             ids[row, : len(own)], is_scored[row, len(own) - count : len(own)] = own, True
         # The padding comes last, so no real token attends to it.
-        hidden = np.asarray(_hidden(self.model, ids[:, :-1]))[is_scored[:, 1:]]
+        hidden = np.asarray(passes.hidden(self.model, ids[:, :-1]))[is_scored[:, 1:]]
         labels, count = ids[is_scored], is_scored.sum()
-        parts = np.resize(np.arange(count), (-(-count // _LOGITS_AT_ONCE), _LOGITS_AT_ONCE))
-        losses, is_top = np.hstack([_predict(self.model, hidden[x], labels[x]) for x in parts])
+        parts = np.resize(np.arange(count), (-(-count // LOGITS_AT_ONCE), LOGITS_AT_ONCE))
+        predicted = [passes.predict(self.model, hidden[x], labels[x]) for x in parts]
+        losses, is_top = np.hstack(predicted)
         if not np.isfinite(losses).all():
             raise RunError("The model gives NaN on a task's text. Check its weights.")
         starts = np.cumsum([0, *(count for _, count in batch)])
@@ -155,14 +153,3 @@ class HarnessModel(TemplateLM):
         if count:
             self.caveats.append(f"{count:,} {remark}.")
             logger.warning("warning: %s", self.caveats[-1])
-
-
-@jax.jit
-def _hidden(model: Model, ids: jax.Array) -> jax.Array:
-    return model.hidden(models.Tokens(ids))
-
-
-@jax.jit
-def _predict(model: Model, hidden: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    logits = model.head(hidden)
-    return models.cross_entropy(logits, labels), logits.argmax(-1) == labels

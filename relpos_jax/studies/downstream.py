@@ -1,6 +1,5 @@
 """A run's scores on tasks of lm-evaluation-harness, in the form that a report compares."""
 
-import importlib.util
 import json
 import os
 from collections.abc import Sequence
@@ -24,11 +23,7 @@ class Tasks:
     """`names` are the harness's own, or YAML files. `options` are those of `simple_evaluate`."""
 
     def __init__(self, names: Sequence[str], max_length: int | None, **options: Any) -> None:
-        if importlib.util.find_spec("lm_eval") is None:
-            raise InputError(
-                "--tasks needs lm-eval, which is not installed. Install relpos-jax with its extra: "
-                "in a checkout, pip install '.[harness]'."
-            )
+        checks.installed("--tasks", "harness", "lm_eval")
         for name, least in {"limit": 1, "num_fewshot": 0}.items():
             if options.get(name) is not None:
                 checks.integer(f"--{name}", options[name], least)

@@ -11,7 +11,7 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from relpos_jax.config import flatten
-from relpos_jax.data import wmt
+from relpos_jax.errors import checks
 from relpos_jax.metrics import intervals
 from relpos_jax.metrics import translation as scores
 from relpos_jax.metrics.intervals import Estimate
@@ -182,7 +182,7 @@ def _p_value(run: Outcome, baseline: Outcome, metric: str) -> float:
     texts = run.lines("hypotheses"), baseline.lines("hypotheses"), run.lines("references")
     if metric == "bleu":
         return scores.paired_bootstrap(*texts, scores.bleu_of(run.results["signature"]))
-    wmt.require("wmt", "sacremoses")
+    checks.installed("WMT14", "wmt", "sacremoses")
     ours, theirs, references = (
         scores.split_compounds(lines, run.settings["data.target"]) for lines in texts
     )

@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from relpos_jax import models, pretrained
+from relpos_jax import pretrained
 from relpos_jax.errors import RunError
+from relpos_jax.pretrained import passes
 from relpos_jax.runs import provenance, software
 from relpos_jax.storage import atomic
-
-# All the logits of a long input would take more memory than the model.
-_LOGITS_AT_ONCE = 256
 
 
 class Job(NamedTuple):
@@ -63,24 +60,8 @@ def _code(model: pretrained.Model) -> str:
 
 
 def _measure(job: Job) -> Scores:
-    hidden = _hidden(job.model, job.ids[:-1])[-job.scored :]
-    scores = Scores(*map(np.asarray, _predict(job.model, hidden, job.ids[-job.scored :])))
+    hidden = passes.hidden(job.model, job.ids[None, :-1])[0, -job.scored :]
+    scores = Scores(*map(np.asarray, passes.predict(job.model, hidden, job.ids[-job.scored :])))
     if not np.isfinite(scores.losses).all():
         raise RunError(f"On {len(job.ids) - 1:,} tokens the model gives NaN. Check its weights.")
     return scores
-
-
-@jax.jit
-def _hidden(model: pretrained.Model, ids: jax.Array) -> jax.Array:
-    return model.hidden(models.Tokens(ids[None]))[0]
-
-
-@jax.jit
-def _predict(
-    model: pretrained.Model, hidden: jax.Array, ids: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    def predict(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logits = model.head(pair[0])
-        return models.cross_entropy(logits, pair[1]), jnp.argmax(logits) == pair[1]
-
-    return jax.lax.map(predict, (hidden, ids), batch_size=_LOGITS_AT_ONCE)

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from relpos_jax import models
-from relpos_jax.data import corpora, wmt
+from relpos_jax.data import corpora
 from relpos_jax.data.corpora import CORPORA, Corpus
 from relpos_jax.data.parallel import Pairs
 from relpos_jax.data.splits import refuse_files
 from relpos_jax.data.vocabulary import BOS, EOS, PAD, UNKNOWN, Vocabulary
+from relpos_jax.errors import checks
 from relpos_jax.metrics import translation as scores
 from relpos_jax.storage import atomic
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Probe, Task
@@ -71,7 +72,7 @@ class Translation(Task):
 
     def _require_moses(self) -> None:
         if self._corpus.compound_split:
-            wmt.require("wmt", "sacremoses")
+            checks.installed("WMT14", "wmt", "sacremoses")
 
     def _take(self, scored: dict[str, Pairs]) -> None:
         self._scored, held = scored, corpora.held_out(self.config.data)

@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from relpos_jax.data import wmt
+from relpos_jax.errors import checks
 
 
 def unpack(folder, language, train, valid, test):
@@ -36,7 +37,7 @@ def build(root, language, *splits):
     unpack(root / "unpacked", language, *splits)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
-        patch.setattr(wmt, "require", lambda *args: None)
+        patch.setattr(checks, "installed", lambda *args: None)
         patch.setattr(
             tfds.download.DownloadManager,
             "download_and_extract",

@@ -17,7 +17,7 @@ from relpos_jax import config as configs
 from relpos_jax import training
 from relpos_jax.data import text, wmt
 from relpos_jax.data.corpora import CORPORA
-from relpos_jax.errors import InputError
+from relpos_jax.errors import InputError, checks
 from relpos_jax.metrics import translation as scores
 from relpos_jax.storage import paths
 from relpos_jax.tasks.translation import Translation, preparation
@@ -209,7 +209,7 @@ def test_a_failed_download_says_what_to_do(tmp_path, monkeypatch):
     def refuse(self, urls):
         raise tfds.download.DownloadError("HTTP code: 503.")
 
-    monkeypatch.setattr(wmt, "require", lambda *args: None)
+    monkeypatch.setattr(checks, "installed", lambda *args: None)
     monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", refuse)
     with pytest.raises(InputError, match=r"(?s)503.*downloads/manual"):
         wmt.prepare("de", tmp_path)
