@@ -49,8 +49,8 @@ _OF_KERNELS = frozenset({Feature.TABLES, Feature.SINK, Feature.SEGMENTS})
 _OF_FLASH = _OF_KERNELS | {Feature.WINDOW, Feature.PRODUCT, Feature.SHARDS}
 _TPU = ("tpu", "cpu")
 BACKENDS = {
-    "dense": Backend(far_keys.by_pair(dense.attend), _ALL),
-    "dense_cpu": Backend(far_keys.by_pair(dense_cpu.attend), _ALL),
+    "dense": Backend(dense.attend, _ALL),
+    "dense_cpu": Backend(dense_cpu.attend, _ALL),
     "blockwise": Backend(far_keys.in_parts(blockwise.attend), _ALL - {Feature.WEIGHTS}),
     "cudnn": Backend(
         flash.on_cudnn, _OF_FLASH | {Feature.FLOAT16}, ("cuda",), cudnn.check, cudnn.unpacked_rows

@@ -10,6 +10,7 @@ from relpos_jax.core.visibility import FLOOR
 
 
 def attend(inputs: AttentionInputs) -> Attended:
+    inputs = inputs.with_product_as_score()
     pairs, terms = inputs.pairs, inputs.terms
 
     # Equation 4, split as in equation 5: e[i,j] = q[i] . k[j] + q[i] . keys[r]

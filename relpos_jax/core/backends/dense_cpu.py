@@ -38,6 +38,7 @@ def _is_short(inputs: AttentionInputs) -> bool:
 
 
 def attend(inputs: AttentionInputs) -> Attended:
+    inputs = inputs.with_product_as_score()  # Scores can be halved.
     if not _is_short(inputs):
         return dense.attend(_OnCpu(**vars(inputs)))
     starts, results = sorted({0, len(inputs.q) // 2}), []

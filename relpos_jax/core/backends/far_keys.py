@@ -18,18 +18,15 @@ from relpos_jax.schemes.terms import Terms
 Attend = Callable[[AttentionInputs], Attended]
 
 
-def by_pair(attend: Attend) -> Attend:
-    """Lets a back end that takes scores serve far keys too."""
-    return lambda inputs: attend(inputs.with_product_as_score())
-
-
 def in_parts(attend: Attend) -> Attend:
-    """The same, but far keys cost what plain attention costs where they can be split off."""
+    """Lets a back end that takes scores serve far keys, split off where they can be."""
 
     def serve(inputs: AttentionInputs) -> Attended:
         rows = inputs.pairs.consecutive_rows
+        if can_split(inputs):
+            return split(attend, inputs)
         if rows is None or not can_split(inputs.with_slot_offsets()):
-            return split(attend, inputs) if can_split(inputs) else by_pair(attend)(inputs)
+            return attend(inputs.with_product_as_score())
         inputs = inputs.replace(pairs=inputs.pairs.replace(consecutive_rows=None))
         return meshes.if_all(rows, lambda x: serve(x.with_slot_offsets()), serve, inputs)
 
