@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -82,6 +83,16 @@ def test_the_gate_scales_each_row_and_at_zero_leaves_no_absolute_position(load):
     far = logits(pretrained.faded(model), Tokens(IDS, positions=positions + 5000))
     np.testing.assert_allclose(gated[1], far[1], atol=1e-5)
     assert np.abs(gated[0] - far[0]).max() > 0.1
+
+
+def test_a_fade_does_not_take_a_scheme_s_part_in_attention_away_with_its_embedding(load):
+    class Both(rp.Learned):
+        def terms(self, params, num_heads, scale):
+            return rp.ALiBi().terms(params, num_heads, scale)
+
+    model = load("gpt2")
+    with pytest.raises(InputError, match="also acts in attention"):
+        pretrained.faded(model.replace(arch=dataclasses.replace(model.arch, position=Both(64))))
 
 
 @pytest.mark.parametrize(
