@@ -107,11 +107,12 @@ def beam_search(
         last_resort = (
             out_of_room & (search.best_score == -jnp.inf) & ~(ended & (scores > -jnp.inf)).any(1)
         )
-        # A NaN is kept, so that it reaches the caller.
+        # A NaN is kept, so that it reaches the caller. `argmax` finds one, and `max` may not.
         scores = jnp.where(ended | last_resort[:, None] | jnp.isnan(scores), scores, -jnp.inf)
-        better = scores.max(1) > search.best_score
-        best_ids = jnp.where(better[:, None], ids[rows, scores.argmax(1)], search.best_ids)
-        best_score = jnp.maximum(scores.max(1), search.best_score)
+        winner = rows, scores.argmax(1)
+        better = scores[winner] > search.best_score
+        best_ids = jnp.where(better[:, None], ids[winner], search.best_ids)
+        best_score = jnp.maximum(scores[winner], search.best_score)
 
         # Log-probability only falls, so at best a beam keeps its own up to the longest length.
         log_probs = jnp.where(ended, -jnp.inf, log_probs)
@@ -143,12 +144,13 @@ def beam_search(
 def _best(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k` of each row, which is slow on long ones, from the blocks with the top maxima."""
     rows, length = scores.shape
-    if length <= count * _BLOCK:
-        return jax.lax.top_k(scores, count)
-    padded = jnp.pad(scores, [(0, 0), (0, -length % _BLOCK)], constant_values=-jnp.inf)
+    # A NaN comes first. Both `max` and `top_k` may pass over one.
+    ranked = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    padded = jnp.pad(ranked, [(0, 0), (0, -length % _BLOCK)], constant_values=-jnp.inf)
     blocks = padded.reshape(rows, -1, _BLOCK)
     # In order, so that the first of equal scores still wins.
-    chosen = jnp.sort(jax.lax.top_k(blocks.max(2), count)[1])
+    chosen = jnp.sort(jax.lax.top_k(blocks.max(2), min(count, blocks.shape[1]))[1])
     within = jnp.take_along_axis(blocks, chosen[..., None], 1).reshape(rows, -1)
-    best, places = jax.lax.top_k(within, count)
-    return best, jnp.take_along_axis(chosen, places // _BLOCK, 1) * _BLOCK + places % _BLOCK
+    block, place = jnp.divmod(jax.lax.top_k(within, count)[1], _BLOCK)
+    places = jnp.take_along_axis(chosen, block, 1) * _BLOCK + place
+    return jnp.take_along_axis(scores, places, 1), places

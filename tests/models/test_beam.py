@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from relpos_jax.models import EncoderDecoder, Tokens, beam_search
+from relpos_jax.models.beam import _best
 from tests.conformance import assert_close, small
 from tests.models import literal
 
@@ -85,15 +86,22 @@ def test_a_narrow_beam_is_a_plain_loop_that_never_stops_early(beam_size):
     assert {ids[-1] == EOS for ids in found} == {True, False}
 
 
-@pytest.mark.parametrize(("beam_size", "tied"), [(1, False), (3, False), (3, True)])
-def test_a_large_vocabulary_is_searched_like_a_small_one(beam_size, tied):
-    """Of equally likely tokens the first wins. The last row has an id that is out of range."""
+@pytest.mark.parametrize(("length", "count"), [(20, 2), (300, 1), (300, 4)])
+def test_the_best_candidates_are_those_of_a_stable_sort_with_any_nan_first(length, count):
+    rng = np.random.default_rng(0)
+    scores = rng.choice([-np.inf, -3, -2, -1], (60, length), p=[0.95, 0.03, 0.015, 0.005])
+    scores[0, : length // 2], scores[1, length // 2 :], scores[2] = -np.nan, -np.nan, -np.inf
+    best, places = jax.jit(_best, static_argnums=1)(scores.astype(np.float32), count)
+    wanted = np.argsort(np.where(np.isnan(scores), -np.inf, -scores), kind="stable")[:, :count]
+    np.testing.assert_array_equal(places, wanted)
+    np.testing.assert_array_equal(best, np.take_along_axis(scores, wanted, 1))
+
+
+@pytest.mark.parametrize("beam_size", [1, 3])
+def test_a_large_vocabulary_is_searched_like_a_small_one(beam_size):
+    """The last row has an id that is out of range."""
     vocab, source = 150, Tokens(np.array([[3, 4, 4], [149, 4, 3], [150, 3, 3]]))
     model, variables = literal.tiny(EncoderDecoder, small("shaw"), 0, vocab, num_layers=1)
-    if tied:
-        variables = jax.tree.map(np.array, variables)
-        table = variables["params"]["embedding"]["table"]
-        table[75:] = table[:75]
     options = dict(bos=BOS, eos=EOS, max_length=3, beam_size=beam_size, alpha=0, banned=(EOS,))
     ids, scores = jax.jit(functools.partial(beam_search, model, **options))(variables, source)
     for row in range(2):
@@ -104,7 +112,7 @@ def test_a_large_vocabulary_is_searched_like_a_small_one(beam_size, tied):
                 logits = literal.logits(model, variables, [BOS, *start], encoded=encoded)[-1]
                 each = enumerate(literal.log_softmax(logits))
                 longer |= {(*start, i): before + x for i, x in each if i != EOS}
-            beams = dict(sorted(longer.items(), key=lambda x: -round(x[1], 9))[:beam_size])
+            beams = dict(sorted(longer.items(), key=lambda x: -x[1])[:beam_size])
         best = next(iter(beams))
         assert tuple(ids[row].tolist()) == best
         assert_close(scores[row], beams[best])

@@ -9,6 +9,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from relpos_jax import graphs, models
 from relpos_jax.data import batching, conllu, layouts
@@ -16,7 +17,7 @@ from relpos_jax.data.conllu import Sentence
 from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.splits import locate
 from relpos_jax.data.words import UNKNOWN, Words
-from relpos_jax.errors import InputError
+from relpos_jax.errors import DivergenceError, InputError
 from relpos_jax.pretrained.tokenizer import Tokenizer, WordCodec
 from relpos_jax.storage import atomic
 from relpos_jax.tasks.base import Batch, Carry, Parallel, Params, Task
@@ -217,10 +218,15 @@ class Dependency(Task):
         trees = enumerate(self._trees[split])
         predicted = [self.labels[c] for i, tree in trees for c in found[i][: len(tree.words)]]
         # With no weight, no relation was seen in training: the test data may be like that.
-        return float(total / weight) if weight else float("nan"), predicted
+        return float(total / max(weight, 1)), predicted
 
     def _score(self, params: Params, parallel: Parallel, split: str) -> dict[str, Any]:
-        trees, (_, predicted) = self._trees[split], self._predict(params, parallel, split)
+        trees, (loss, predicted) = self._trees[split], self._predict(params, parallel, split)
+        if np.isnan(loss):
+            raise DivergenceError(
+                f"The model gives NaN on a {split} sentence, so it cannot be scored. Check its "
+                "weights, and its scheme at this length."
+            )
         guesses = iter(predicted)
         text = "".join(tree.relabelled([next(guesses) for _ in tree.words]) for tree in trees)
         atomic.write(self.folder / f"{split}.predictions.conllu", text.encode())

@@ -13,7 +13,7 @@ from relpos_jax import models
 from relpos_jax.data import batching, layouts
 from relpos_jax.data.ragged import Ragged
 from relpos_jax.data.vocabulary import BOS, EOS, PAD, UNKNOWN, Vocabulary
-from relpos_jax.errors import InputError
+from relpos_jax.errors import DivergenceError, InputError
 from relpos_jax.tasks.base import Parallel, Params
 
 logger = logging.getLogger(__name__)
@@ -76,8 +76,13 @@ class Translator:
             disable=None,
         ):
             limits = self.limits.of_output(batch["source_segment_ids"].sum(1))
-            outputs = search(params, {**batch, "limits": limits})
+            outputs, scores = search(params, {**batch, "limits": limits})
             for row, index in enumerate(indices):
+                if np.isnan(scores[row]):
+                    raise DivergenceError(
+                        f"{name}, line {index + first}: the model gives NaN, so there is no "
+                        "translation. Check its weights, and its scheme at this length."
+                    )
                 ids = outputs[row, : limits[row]]
                 translations[index] = self.vocabulary.decode(ids)
                 if EOS not in ids:
@@ -90,8 +95,8 @@ class Translator:
             )
         return translations, len(unfinished)
 
-    def _search(self, params: Params, batch: dict[str, jax.Array]) -> jax.Array:
-        ids, _ = models.beam_search(
+    def _search(self, params: Params, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return models.beam_search(
             self.model,
             {"params": params},
             models.Tokens(batch["source"], batch["source_segment_ids"]),
@@ -103,7 +108,6 @@ class Translator:
             limits=batch["limits"],
             banned=(PAD, UNKNOWN, BOS),
         )
-        return ids
 
     def _warn_of_unknown(self, sources: Ragged, name: str, first: int) -> None:
         lost = [i for i in range(len(sources)) if self.vocabulary.is_unknown(sources[i])]

@@ -10,7 +10,7 @@ from relpos_jax import config as configs
 from relpos_jax import graphs, models, training
 from relpos_jax.data import conllu, downloads
 from relpos_jax.data.words import Words
-from relpos_jax.errors import InputError
+from relpos_jax.errors import DivergenceError, InputError
 from relpos_jax.tasks import dependency
 from relpos_jax.training.devices import RowParallel
 
@@ -52,6 +52,14 @@ def make_task(folder, **overrides):
 def random_params(task):
     generator, shapes = np.random.default_rng(0), jax.eval_shape(task.init, jax.random.key(0))
     return jax.tree.map(lambda x: generator.normal(0, 0.7, x.shape).astype("f"), shapes)
+
+
+def test_nan_is_not_scored_as_the_first_class(tmp_path):
+    (task := make_task(tmp_path)).prepare()
+    params = random_params(task)
+    params["head"]["bias"][1] = np.nan
+    with pytest.raises(DivergenceError, match="gives NaN on a valid sentence"):
+        task.test(params, RowParallel(jax.devices()))
 
 
 def test_scores_are_those_of_each_sentence_alone_without_its_relations(tmp_path):

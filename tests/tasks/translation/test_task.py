@@ -14,7 +14,7 @@ from relpos_jax import config as configs
 from relpos_jax import models
 from relpos_jax.data import layouts
 from relpos_jax.data.vocabulary import BOS
-from relpos_jax.errors import InputError
+from relpos_jax.errors import DivergenceError, InputError
 from relpos_jax.tasks import translation
 from relpos_jax.training.devices import RowParallel
 from relpos_jax.training.step import initial_state, train_step
@@ -142,6 +142,13 @@ def test_lines_keep_their_order_and_ignore_their_batch_mates(trained):
     assert together == [task.translate(params, one_device, [line])[0] for line in lines]
     assert together[:2] + together[3:9] == ["zwei eins vier", "", "drei", "", *WORDS.values()]
     assert task.translate(params, one_device, []) == []
+
+
+def test_nan_is_not_an_empty_translation(trained):
+    task, params = trained
+    broken = jax.tree.map(lambda x: x * np.nan, params)
+    with pytest.raises(DivergenceError, match="the input, line 2: the model gives NaN"):
+        task.translate(broken, one_device, ["", "one two"])
 
 
 def test_limits_are_reported_from_a_moved_folder(trained, tmp_path, caplog):
