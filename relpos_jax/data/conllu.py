@@ -1,4 +1,8 @@
-"""Dependency trees in CoNLL-U (universaldependencies.org/format.html), read and written."""
+"""Dependency trees in CoNLL-U (universaldependencies.org/format.html), read and written.
+
+The package `conllu` accepts rows that are cut short and sentences that have run together, so every
+check here would still be needed beside it.
+"""
 
 import dataclasses
 import itertools

@@ -77,6 +77,7 @@ def _download(name: str, file: str) -> epath.Path:
     data_set, cache = DATA_SETS[name], paths.cache() / name
     if isinstance(data_set, DataSet):
         return _retrieve(data_set.address(file), data_set.sha256[file], cache / file)
+    # `pooch.Unzip` would go on serving a file whose unpacking was cut short.
     with zipfile.ZipFile(_retrieve(data_set.url, data_set.sha256, cache / "all.zip")) as archive:
         content = archive.read(f"{data_set.folder}/{file}")
     if not _matches(cache / file, _digest(content)):
