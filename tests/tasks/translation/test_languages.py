@@ -38,7 +38,8 @@ def test_chinese_is_scored_as_sacrebleu_scores_it_and_normalising_is_told(tmp_pa
         rows = task.vocabulary.encode(
             [said.get(task.vocabulary.decode(x), "") for x in batch["source"]]
         )
-        return np.array([np.pad(rows[i], (0, 20 - len(rows[i]))) for i in range(len(rows))])
+        ids = np.array([np.pad(rows[i], (0, 20 - len(rows[i]))) for i in range(len(rows))])
+        return ids, np.zeros(len(ids))
 
     results = task.test(None, lambda function: search)
     hypotheses, references = (
