@@ -64,13 +64,13 @@ def with_scheme(model: Model, scheme: Scheme) -> Model:
 
 def faded(model: Model) -> Model:
     """Returns the model as it is with a gate of zero. It reads no table, so none limits it."""
-    absolute = model.arch.position.select(lambda part: part.is_absolute(model.arch.features))
-    for part in (part for part in absolute.parts if part.in_attention):
+    absolute = [part for part in model.arch.position.parts if part.is_absolute(model.arch.features)]
+    if both := [part for part in absolute if part.in_attention]:
         raise InputError(
-            f"{part!r} also acts in attention, which would be lost with its embedding. To fade "
+            f"{both[0]!r} also acts in attention, which would be lost with its embedding. To fade "
             "that, write the two as separate schemes."
         )
-    return without(model, lambda part: part in absolute.parts)
+    return without(model, lambda part: part in absolute)
 
 
 def settled(model: Model) -> Model:

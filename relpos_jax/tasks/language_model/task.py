@@ -121,8 +121,7 @@ class LanguageModel(Task):
         }
         ids = {x: preparation.tokens(corpora[x], self.tokenizer, by_line) for x in splits}
         scored = {split: ids[split] for split in PREFIXES if split in ids}
-        tokenizer = dataclasses.replace(self.tokenizer, by_line=self._boundaries.ends_lines)
-        counts = {x: preparation.counts(corpora[x], tokenizer, ids[x]) for x in scored}
+        counts = {x: preparation.counts(corpora[x], self._as_read, ids[x]) for x in scored}
         self._scorer = scoring.Scorer(self.model, self._boundaries, self.config, scored, counts)
         return ids
 
@@ -209,11 +208,16 @@ class LanguageModel(Task):
         return pretrained.Tuning(self.config, self.folder) if self.config.pretrained.model else None
 
     @property
+    def _as_read(self) -> pretrained.Tokenizer:
+        """The tokenizer, which ends lines if either it or the config says so."""
+        by_line = self.tokenizer.by_line or preparation.by_line(self.config.data)
+        return dataclasses.replace(self.tokenizer, by_line=by_line)
+
+    @property
     def _boundaries(self) -> reading.Boundaries:
-        tokenizer, data = self.tokenizer, self.config.data
-        ends_lines = tokenizer.by_line or preparation.by_line(data)
-        opening = [] if ends_lines else preparation.opening(tokenizer)
-        return reading.Boundaries(tokenizer.eos, opening, ends_lines, data.attend_across)
+        tokenizer, across = self._as_read, self.config.data.attend_across
+        opening = preparation.opening(tokenizer)
+        return reading.Boundaries(tokenizer.eos, opening, tokenizer.by_line, across)
 
     @property
     def _context(self) -> Context:
